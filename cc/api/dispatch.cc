@@ -1,0 +1,96 @@
+#include "cc/api/dispatch.h"
+
+#include <array>
+#include <cstdio>
+#include <set>
+
+#include "cc/core/environment.h"
+#include "cc/core/names.h"
+#include "cc/core/validation.h"
+#include "cc/cpu/backend.h"
+
+#ifdef FBN_WITH_CUDA
+#include "cc/cuda/backend.h"
+#include "cc/cudnn/backend.h"
+#define FBN_IF_CUDA(getter) getter
+#else
+#define FBN_IF_CUDA(getter) nullptr
+#endif
+
+namespace fbn {
+namespace {
+
+struct Entry {
+  fbn_backend id;
+  fbn_device device;
+  const Backend& (*get)();  // Null if this build leaves it out.
+};
+
+constexpr std::array<Entry, 3> kBackends = {{
+    {FBN_BACKEND_CPU, FBN_DEVICE_CPU, &cpu::GetBackend},
+    {FBN_BACKEND_CUDA, FBN_DEVICE_CUDA, FBN_IF_CUDA(&cuda::GetBackend)},
+    {FBN_BACKEND_CUDNN, FBN_DEVICE_CUDA, FBN_IF_CUDA(&cudnn::GetBackend)},
+}};
+
+Status NotBuilt() {
+  return Unsupported("this is a CPU-only build: reinstall without FUSED_BN_CPU_ONLY");
+}
+
+Status Offer(const Entry& entry, const Problem& p, bool will_run) {
+  if (entry.device != p.device) {
+    return Unsupported("it runs on a ", kDeviceNames[entry.device], ", and the data is on a ",
+                       kDeviceNames[p.device]);
+  }
+  if (!entry.get) return NotBuilt();
+  if (will_run || !entry.get().IsNative()) FBN_TRY(entry.get().Available());
+  return entry.get().Accepts(p);
+}
+
+// Writes each line once, so that a training loop does not repeat it.
+void Log(const char* call, const Problem& p, const std::string& outcome) {
+  constexpr size_t kMostRemembered = 4096;
+  static auto& mutex = *new std::mutex;
+  static auto& written = *new std::set<std::string>;
+  const std::string line =
+      Concat("fused_bn: ", call, p.training ? " training [" : " inference [", p.outer, ", ",
+             p.channels, ", ", p.inner, "] ", kDtypeNames[p.dtype], " ",
+             p.has_side_input ? "add+" : "", kActivationNames[p.activation], ": ", outcome, "\n");
+  const std::lock_guard lock(mutex);
+  if (written.size() == kMostRemembered) written.clear();
+  if (written.insert(line).second) std::fputs(line.c_str(), stderr);
+}
+
+}  // namespace
+
+Status FindBackend(int32_t id, const Backend** found) {
+  for (const Entry& entry : kBackends) {
+    if (entry.id != id) continue;
+    if (!entry.get) return NotBuilt();
+    *found = &entry.get();
+    return (*found)->Available();
+  }
+  return InvalidArgument("backend is ", id, ": it must be from 1 to ", kBackends.size());
+}
+
+Status ChooseBackend(const Problem* p, const char* call, const Backend** chosen) {
+  static const bool logging = EnvironmentFlag("FUSED_BN_LOG");
+  FBN_TRY(CheckProblem(p));
+  const bool logs = logging && call;
+  const bool automatic = p->backend == FBN_BACKEND_AUTO;
+  std::string declined;
+  for (const Entry& entry : kBackends) {
+    if (automatic ? entry.device != p->device && !logs : entry.id != p->backend) continue;
+    const Status offer = Offer(entry, *p, call);
+    if (offer.ok()) {
+      *chosen = &entry.get();
+      if (logs) Log(call, *p, Concat(declined, "chose ", kBackendNames[entry.id]));
+      return {};
+    }
+    declined += Concat("back end ", kBackendNames[entry.id], " declined: ", offer.message(), "; ");
+  }
+  declined.resize(declined.size() - 2);
+  if (logs) Log(call, *p, declined);
+  return Unsupported(declined, automatic ? "" : "; backend auto takes every problem");
+}
+
+}  // namespace fbn

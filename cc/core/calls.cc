@@ -1,0 +1,119 @@
+#include "cc/core/calls.h"
+
+#include <algorithm>
+
+#include "cc/core/arena.h"
+#include "cc/core/validation.h"
+
+namespace fbn {
+namespace {
+
+// The start of the backward workspace: room to compute the saved statistics again.
+struct Recomputed {
+  Recomputed(const Problem& p, void* workspace) {
+    Arena arena(workspace);
+    mean = arena.Take<char>(VectorBytes(p));
+    inv_variance = arena.Take<char>(VectorBytes(p));
+    bytes = arena.bytes();
+  }
+
+  void* mean;
+  void* inv_variance;
+  size_t bytes;
+};
+
+Status Prepare(const Backend& backend, const Problem& p, const Execution* on,
+               size_t Sizes::* workspace, Sizes* sizes) {
+  FBN_TRY(CheckStruct("execution", on));
+  FBN_TRY(QuerySizes(backend, p, on->context, sizes));
+  return CheckExecution(on, sizes->*workspace);
+}
+
+Status CheckPhase(const Problem& p, const char* name, const double* table) {
+  if (!p.training) return InvalidArgument("training is 0, but only training has ", name);
+  return CheckRequired(name, table, p.channels, sizeof(double));
+}
+
+Status BackwardFromScratch(const Backend& backend, const Problem& p, BackwardArgs args,
+                           Execution on) {
+  const Recomputed saved(p, on.workspace);
+  on.workspace = static_cast<char*>(on.workspace) + saved.bytes;
+  on.workspace_bytes -= saved.bytes;
+
+  ForwardArgs forward = FBN_FORWARD_ARGS_INIT;
+  forward.x = args.x;
+  args.saved_mean = forward.saved_mean = saved.mean;
+  args.saved_inv_variance = forward.saved_inv_variance = saved.inv_variance;
+  if (backend.IsNative() && !args.reserve) {
+    // Without a mask, the reserve is the residuals alone.
+    Arena arena(on.workspace);
+    args.reserve = forward.reserve = arena.Take<double>(p.channels);
+    on.workspace = static_cast<char*>(on.workspace) + arena.bytes();
+    on.workspace_bytes -= arena.bytes();
+  }
+  FBN_TRY(backend.Forward(p, forward, on));
+  return backend.Backward(p, args, on);
+}
+
+}  // namespace
+
+Status QuerySizes(const Backend& backend, const Problem& p, fbn_context* context, Sizes* sizes) {
+  *sizes = {};
+  if (p.channels == 0) return {};
+  FBN_TRY(backend.QuerySizes(p, context, sizes));
+  if (p.training) {
+    Arena residuals;
+    residuals.Take<double>(p.channels);
+    sizes->backward_workspace = Recomputed(p, nullptr).bytes + residuals.bytes() +
+                                std::max(sizes->forward_workspace, sizes->backward_workspace);
+  }
+  return {};
+}
+
+Status Forward(const Backend& backend, const Problem& p, const ForwardArgs* args,
+               const Execution* on) {
+  Sizes sizes;
+  FBN_TRY(CheckStruct("args", args));
+  FBN_TRY(Prepare(backend, p, on, &Sizes::forward_workspace, &sizes));
+  FBN_TRY(CheckForward(p, *args, sizes.reserve));
+  if (args->replica_moments && !backend.IsNative()) return Backend::NoPhases();
+  return p.channels == 0 ? Status() : backend.Forward(p, *args, *on);
+}
+
+Status Backward(const Backend& backend, const Problem& p, const BackwardArgs* args,
+                const Execution* on) {
+  Sizes sizes;
+  FBN_TRY(CheckStruct("args", args));
+  FBN_TRY(Prepare(backend, p, on, &Sizes::backward_workspace, &sizes));
+  FBN_TRY(CheckBackwardInputs(p, *args, sizes.reserve, backend.IsNative()));
+  FBN_TRY(CheckBackwardOutputs(p, *args));
+  if (args->replica_sums) {
+    if (!backend.IsNative()) return Backend::NoPhases();
+    FBN_TRY(CheckRequired("saved_mean", args->saved_mean, VectorBytes(p), 1));
+  }
+  if (p.channels == 0) return {};
+  if (p.training && !args->saved_mean) return BackwardFromScratch(backend, p, *args, *on);
+  return backend.Backward(p, *args, *on);
+}
+
+Status ComputeMoments(const Backend& backend, const Problem& p, const void* x, double* moments,
+                      const Execution* on) {
+  Sizes sizes;
+  FBN_TRY(Prepare(backend, p, on, &Sizes::forward_workspace, &sizes));
+  FBN_TRY(CheckPhase(p, "moments", moments));
+  FBN_TRY(CheckRequired("x", x, TensorBytes(p), ElementBytes(p.dtype)));
+  return p.channels == 0 ? Status() : backend.ComputeMoments(p, x, moments, *on);
+}
+
+Status ComputeGradientSums(const Backend& backend, const Problem& p, const BackwardArgs* args,
+                           double* sums, const Execution* on) {
+  Sizes sizes;
+  FBN_TRY(CheckStruct("args", args));
+  FBN_TRY(Prepare(backend, p, on, &Sizes::backward_workspace, &sizes));
+  FBN_TRY(CheckPhase(p, "sums", sums));
+  FBN_TRY(CheckRequired("saved_mean", args->saved_mean, VectorBytes(p), 1));
+  FBN_TRY(CheckBackwardInputs(p, *args, sizes.reserve, backend.IsNative()));
+  return p.channels == 0 ? Status() : backend.ComputeGradientSums(p, *args, sums, *on);
+}
+
+}  // namespace fbn

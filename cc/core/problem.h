@@ -1,0 +1,58 @@
+// The C API's structs are the vocabulary of every layer. These are the facts derived from them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cc/api/fused_bn.h"
+
+#ifdef __CUDACC__
+#define FBN_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define FBN_HOST_DEVICE inline
+#endif
+
+namespace fbn {
+
+using Problem = fbn_problem;
+using ForwardArgs = fbn_forward_args;
+using BackwardArgs = fbn_backward_args;
+using Execution = fbn_execution;
+
+template <class Int>
+constexpr Int CeilDiv(Int value, Int divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class Int>
+constexpr Int RoundUp(Int value, Int multiple) {
+  return CeilDiv(value, multiple) * multiple;
+}
+
+constexpr int64_t ValuesPerChannel(const Problem& p) { return p.outer * p.inner; }
+constexpr int64_t Elements(const Problem& p) { return p.outer * p.inner * p.channels; }
+
+constexpr size_t ElementBytes(int dtype) {
+  if (dtype == FBN_FLOAT64) return 8;
+  return dtype == FBN_FLOAT32 ? 4 : 2;
+}
+
+// The size of the type of parameters, statistics and arithmetic, which the code calls Real.
+constexpr size_t RealBytes(int dtype) { return dtype == FBN_FLOAT64 ? 8 : 4; }
+
+constexpr size_t TensorBytes(const Problem& p) { return Elements(p) * ElementBytes(p.dtype); }
+constexpr size_t VectorBytes(const Problem& p) { return p.channels * RealBytes(p.dtype); }
+
+constexpr bool Blends(const fbn_blend& blend) { return blend.alpha != 1 || blend.beta != 0; }
+
+// Calls function(Real{}).
+template <class Function>
+auto WithReal(int dtype, const Function& function) {
+  return dtype == FBN_FLOAT64 ? function(double{}) : function(float{});
+}
+
+inline bool IsAligned(const void* pointer, size_t bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+}  // namespace fbn

@@ -1,0 +1,241 @@
+#include "cc/cpu/backend.h"
+
+#include "cc/core/arena.h"
+#include "cc/core/channel.h"
+#include "cc/core/environment.h"
+#include "cc/core/reserve.h"
+#include "cc/cpu/parallel.h"
+#include "cc/cpu/reduction.h"
+
+namespace fbn::cpu {
+namespace {
+
+// A larger output leaves the cache before its reader comes, so fetching its old lines is waste.
+constexpr size_t kLeastStreamedBytes = size_t{8} << 20;
+
+struct MomentSummer {
+  using Sums = MomentSums;
+
+  double Prepare(int64_t /*channel*/, int64_t index, int64_t /*column*/, int64_t /*count*/) const {
+    return kernels.element(x, index);
+  }
+  void Add(const Matrix& matrix, const ColumnSums& sums) const {
+    kernels.add_moments(p, x, matrix, sums);
+  }
+
+  const Kernels& kernels;
+  const Problem& p;
+  const void* x;
+};
+
+template <class Real>
+struct GradientSummer {
+  using Sums = GradientSums;
+
+  double Prepare(int64_t channel, int64_t /*index*/, int64_t column, int64_t count) {
+    std::fill_n(mean + column, count, static_cast<const Real*>(channels.mean)[channel]);
+    std::fill_n(gain + column, count, static_cast<const Real*>(channels.gain)[channel]);
+    std::fill_n(bias + column, count, static_cast<const Real*>(channels.bias)[channel]);
+    return 0;
+  }
+  void Add(const Matrix& matrix, const ColumnSums& sums) {
+    kernels.add_gradient_sums(p, args, {mean, gain, bias}, matrix, sums);
+  }
+
+  const Kernels& kernels;
+  const Problem& p;
+  const BackwardArgs& args;
+  const Coefficients& channels;
+  alignas(64) Real mean[Reduction::kMostColumns] = {};
+  alignas(64) Real gain[Reduction::kMostColumns] = {};
+  alignas(64) Real bias[Reduction::kMostColumns] = {};
+};
+
+// One call: its workspace, and the four phases.
+template <class Real>
+class Call {
+ public:
+  Call(const KernelTable& table, const Problem& p, const Execution& on)
+      : kernels_(table[p.dtype]), p_(p), pool_(on.pool), reduction_(p), arena_(on.workspace) {
+    partials_ = {arena_.Take<double>(reduction_.parts() * 3 * p.channels), reduction_.parts(),
+                 p.channels};
+    for (void** values : {&k_.mean, &k_.gain, &k_.bias, &k_.slope, &k_.constant}) {
+      *values = arena_.Take<Real>(p.channels + kMostLanes);
+    }
+  }
+
+  size_t workspace_bytes() const { return arena_.bytes(); }
+
+  void Moments(const void* x, const PartialTable<double>& moments) const {
+    Reduce([&] { return MomentSummer{kernels_, p_, x}; });
+    EachChannel([&](int64_t c) { moments.Set(0, c, MergeInOrder<MomentSums>(partials_, c)); });
+  }
+
+  void Forward(const ForwardArgs& args) const {
+    if (p_.training) {
+      if (!args.replica_moments) Reduce([&] { return MomentSummer{kernels_, p_, args.x}; });
+      const auto table = ReplicasOrPartials(args.replica_moments, args.replicas);
+      EachChannel([&](int64_t c) {
+        ForwardChannel<Real> channel(args, c);
+        Set(c, channel.Resolve(p_, MergeInOrder<MomentSums>(table, c)));
+        channel.Store(p_, args);
+      });
+    } else {
+      EachChannel([&](int64_t c) { Set(c, GivenNormalization<Real>(p_, args, c).affine()); });
+    }
+    if (!args.y) return;
+    const bool in_place = args.y == args.x || args.y == args.side_input;
+    EachSpan(in_place, [&](const Span& span) { kernels_.normalize(p_, args, k_, span); });
+  }
+
+  // Also stores the parameter gradients, and the sums if `sums` is not null.
+  void Sums(const BackwardArgs& args, double* sums) const {
+    EachChannel([&](int64_t c) { Set(c, BackwardChannel<Real>(p_, args, c).affine()); });
+    if (!NeedsGradientSums(p_, args)) return;
+    if (!args.replica_sums) Reduce([&] { return GradientSummer<Real>{kernels_, p_, args, k_}; });
+    const auto table = ReplicasOrPartials(args.replica_sums, args.replicas);
+    EachChannel([&](int64_t c) {
+      const Partial total = MergeInOrder<GradientSums>(table, c);
+      if (sums) PartialTable<double>{sums, 1, p_.channels}.Set(0, c, total);
+      BackwardChannel<Real> channel(p_, args, c);
+      const Correction<Real> correction = channel.Resolve(p_, total);
+      Set(k_.slope, c, correction.slope);
+      Set(k_.constant, c, correction.constant);
+      channel.Store(p_, args);
+    });
+  }
+
+  void Backward(const BackwardArgs& args) const {
+    Sums(args, nullptr);
+    const bool in_place = args.dx == args.dy || args.dx == args.x;
+    EachSpan(in_place, [&](const Span& span) { kernels_.input_gradient(p_, args, k_, span); });
+  }
+
+ private:
+  template <class MakeSummer>
+  void Reduce(const MakeSummer& make_summer) const {
+    ParallelFor(pool_, reduction_.tasks(), Elements(p_), [&](int64_t task) {
+      auto summer = make_summer();
+      reduction_.Run(task, partials_, summer);
+    });
+  }
+
+  PartialTable<const double> ReplicasOrPartials(const double* table, int64_t replicas) const {
+    if (table) return {table, replicas, p_.channels};
+    return {partials_.values, partials_.parts, p_.channels};
+  }
+
+  template <class Function>
+  void EachChannel(const Function& function) const {
+    ForEachChannel(pool_, p_.channels, 32 + 8 * partials_.parts, function);
+  }
+
+  // Last span first: the sums have just left the tensor's end in the cache.
+  template <class Function>
+  void EachSpan(bool in_place, const Function& function) const {
+    constexpr int64_t kSpan = 1024 * kBlock;
+    const int64_t elements = Elements(p_);
+    const int64_t spans = CeilDiv(elements, kSpan);
+    const bool streams = !in_place && TensorBytes(p_) >= kLeastStreamedBytes;
+    ParallelFor(pool_, spans, elements, [&](int64_t task) {
+      const int64_t begin = (spans - 1 - task) * kSpan;
+      function(Span{begin, std::min(begin + kSpan, elements), streams});
+    });
+  }
+
+  void Set(void* values, int64_t channel, Real value) const {
+    for (int64_t i = channel; i < p_.channels + kMostLanes; i += p_.channels) {
+      static_cast<Real*>(values)[i] = value;
+    }
+  }
+
+  void Set(int64_t channel, const Affine<Real>& affine) const {
+    Set(k_.mean, channel, affine.mean);
+    Set(k_.gain, channel, affine.gain);
+    Set(k_.bias, channel, affine.bias);
+  }
+
+  const Kernels& kernels_;
+  const Problem& p_;
+  const fbn_thread_pool* pool_;
+  Reduction reduction_;
+  Arena arena_;
+  PartialTable<double> partials_{};
+  Coefficients k_{};
+};
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Target& target, Status available = {})
+      : target_(target), available_(std::move(available)) {}
+
+  Status Available() const override { return available_; }
+  std::string Description() const override { return std::string(target_.name); }
+
+  Status QuerySizes(const Problem& p, fbn_context* /*context*/, Sizes* sizes) const override {
+    return Run(p, {}, [&](const auto& call) {
+      *sizes = {call.workspace_bytes(), call.workspace_bytes(), ReserveBytes(p)};
+    });
+  }
+
+  Status Forward(const Problem& p, const ForwardArgs& args, const Execution& on) const override {
+    return Run(p, on, [&](const auto& call) { call.Forward(args); });
+  }
+
+  Status Backward(const Problem& p, const BackwardArgs& args, const Execution& on) const override {
+    return Run(p, on, [&](const auto& call) { call.Backward(args); });
+  }
+
+  Status ComputeMoments(const Problem& p, const void* x, double* moments,
+                        const Execution& on) const override {
+    return Run(p, on, [&](const auto& call) { call.Moments(x, {moments, 1, p.channels}); });
+  }
+
+  Status ComputeGradientSums(const Problem& p, const BackwardArgs& args, double* sums,
+                             const Execution& on) const override {
+    BackwardArgs local = args;
+    local.replica_sums = nullptr;
+    return Run(p, on, [&](const auto& call) { call.Sums(local, sums); });
+  }
+
+  Status Convert(const VarianceConversion& conversion, void* /*stream*/) const override {
+    for (int64_t i = 0; i < conversion.count; ++i) conversion(i);
+    return {};
+  }
+
+ private:
+  template <class Function>
+  Status Run(const Problem& p, const Execution& on, const Function& function) const {
+    WithReal(p.dtype, [&](auto real) { function(Call<decltype(real)>(*target_.kernels, p, on)); });
+    return {};
+  }
+
+  Target target_;
+  Status available_;
+};
+
+CpuBackend ChooseTarget() {
+  const std::vector<Target> targets = SupportedTargets();
+  const std::string_view wanted = Environment("FUSED_BN_CPU_TARGET");
+  std::string names;
+  for (const Target& target : targets) {
+    if (wanted.empty() || wanted == target.name) return CpuBackend(target);
+    names += Concat(" ", target.name);
+  }
+  return CpuBackend(targets[0], Unsupported("FUSED_BN_CPU_TARGET is '", wanted,
+                                            "': unset it, or use one of", names));
+}
+
+}  // namespace
+
+const Backend& GetBackend() {
+  // Never destroyed: other threads may still call while the process exits.
+  static const Backend& backend = *new CpuBackend(ChooseTarget());
+  return backend;
+}
+
+std::unique_ptr<Backend> MakeBackend(const Target& target) {
+  return std::make_unique<CpuBackend>(target);
+}
+
+}  // namespace fbn::cpu

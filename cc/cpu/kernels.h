@@ -1,0 +1,62 @@
+// The vector loops, one set per instruction set and dtype. They know neither threads nor channels'
+// statistics: backend.cc splits the work and merges the results.
+#pragma once
+
+#include <array>
+
+#include "cc/core/problem.h"
+
+namespace fbn::cpu {
+
+inline constexpr int64_t kMostLanes = 16;
+// Element-wise work comes in blocks of one ReLU mask word.
+inline constexpr int64_t kBlock = 64;
+
+// Arrays of Real, each followed by kMostLanes entries that repeat it from the start.
+struct Coefficients {
+  void* mean;  // The three of Affine.
+  void* gain;
+  void* bias;
+  void* slope;  // The two of Correction.
+  void* constant;
+};
+
+// A piece of a tensor, counted in elements.
+struct Matrix {
+  int64_t start;
+  int64_t rows;
+  int64_t stride;
+  int64_t columns;
+};
+
+// One entry per column of a Matrix, rounded up to kMostLanes; the extra ones collect garbage.
+struct ColumnSums {
+  const double* pivot;  // Moments only.
+  double* first;
+  double* second;
+};
+
+// The elements from a multiple of kBlock up to `end`.
+struct Span {
+  int64_t begin;
+  int64_t end;
+  bool streams;  // Whether to write around the cache.
+};
+
+struct Kernels {
+  double (*element)(const void* tensor, int64_t index);
+  // Each adds to `sums`, as MomentSums and GradientSums do. `columns` is indexed by column.
+  void (*add_moments)(const Problem& p, const void* x, const Matrix& matrix,
+                      const ColumnSums& sums);
+  void (*add_gradient_sums)(const Problem& p, const BackwardArgs& args, const Coefficients& columns,
+                            const Matrix& matrix, const ColumnSums& sums);
+  void (*normalize)(const Problem& p, const ForwardArgs& args, const Coefficients& channels,
+                    const Span& span);
+  void (*input_gradient)(const Problem& p, const BackwardArgs& args, const Coefficients& channels,
+                         const Span& span);
+};
+
+// Indexed by fbn_dtype.
+using KernelTable = std::array<Kernels, 4>;
+
+}  // namespace fbn::cpu

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "cc/core/problem.h"
+
+namespace fbn::cpu {
+
+// Calls task(i) for each i below `tasks`. `work`, in elements, limits the threads: waking one
+// takes about as long as this many.
+template <class Task>
+void ParallelFor(const fbn_thread_pool* pool, int64_t tasks, int64_t work, const Task& task) {
+  constexpr int64_t kWorkPerThread = 1 << 16;
+  const int64_t threads =
+      std::min({pool ? int64_t{pool->threads} : 1, tasks, work / kWorkPerThread});
+  std::atomic<int64_t> next{0};
+  auto drain = [&] {
+    for (int64_t i = next++; i < tasks; i = next++) task(i);
+  };
+  if (threads <= 1) return drain();
+  pool->run(
+      pool->self, static_cast<int32_t>(threads - 1),
+      [](void* closure) { (*static_cast<decltype(drain)*>(closure))(); }, &drain);
+}
+
+// Calls function(channel) for each channel, at a cost of about `work` elements each.
+template <class Function>
+void ForEachChannel(const fbn_thread_pool* pool, int64_t channels, int64_t work,
+                    const Function& function) {
+  constexpr int64_t kChannelsPerTask = 64;
+  ParallelFor(pool, CeilDiv(channels, kChannelsPerTask), channels * work, [&](int64_t task) {
+    const int64_t end = std::min(channels, (task + 1) * kChannelsPerTask);
+    for (int64_t channel = task * kChannelsPerTask; channel < end; ++channel) function(channel);
+  });
+}
+
+}  // namespace fbn::cpu

@@ -1,0 +1,137 @@
+// Cuts the per-channel sums into tasks, by shape alone, so that any number of threads gives the
+// same bits. A task takes one group of channels and one part of their values, as matrices whose
+// columns each belong to one channel.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "cc/core/partials.h"
+#include "cc/cpu/kernels.h"
+
+namespace fbn::cpu {
+
+class Reduction {
+ public:
+  // A task's sums and coefficients then fit the first-level cache.
+  static constexpr int64_t kMostColumns = 512;
+
+  explicit Reduction(const Problem& p) : p_(p), by_planes_(p.inner > kMostColumns) {
+    const int64_t inner = std::max<int64_t>(p.inner, 1);
+    const int64_t width = p.channels * inner;
+    const int64_t elements = Elements(p);
+    if (by_planes_) {
+      rows_ = ValuesPerChannel(p);
+    } else {
+      // Narrower groups make more tasks of a small tensor.
+      const int64_t columns = elements > kMostTasks * kTaskElements / 4 ? kMostColumns : 256;
+      group_ = std::clamp<int64_t>(columns / inner, 1, p.channels);
+      if (group_ == p.channels) fold_ = RowsToFold(width);
+      rows_ = p.inner == 0 ? 0 : p.outer;
+    }
+    groups_ = CeilDiv(p.channels, group_);
+    const int64_t wanted = std::min(CeilDiv(elements, kTaskElements), kMostTasks) / groups_;
+    const int64_t step = by_planes_ ? 16 * kPlaneColumns : 64 * fold_;
+    part_rows_ = RoundUp(std::max<int64_t>(CeilDiv(rows_, std::max<int64_t>(wanted, 1)), 1), step);
+    parts_ = CeilDiv(rows_, part_rows_);
+  }
+
+  int64_t parts() const { return parts_; }
+  int64_t tasks() const { return parts_ * groups_; }
+
+  // Runs one task. `summer` has three members:
+  //   Prepare(channel, index of a value of it, first column, columns) returns the pivot;
+  //   Add(matrix, column sums) is the vector kernel;
+  //   Sums is MomentSums or GradientSums.
+  template <class Summer>
+  void Run(int64_t task, const PartialTable<double>& table, Summer& summer) const {
+    const int64_t part = task / groups_;
+    const int64_t first = task % groups_ * group_;
+    const int64_t channels = std::min(group_, p_.channels - first);
+    const int64_t top = part * part_rows_;
+    const int64_t rows = std::min(part_rows_, rows_ - top);
+    const int64_t run = by_planes_ ? kPlaneColumns : p_.inner;  // Columns in a row per channel.
+    const int64_t width = channels * run;
+
+    alignas(64) double pivots[kMostColumns];
+    alignas(64) double firsts[kMostColumns];
+    alignas(64) double seconds[kMostColumns];
+    const int64_t padded = RoundUp(width * fold_, kMostLanes);
+    for (double* sums : {pivots, firsts, seconds}) std::fill_n(sums, padded, 0.0);
+    const auto each_run = [&](int64_t i, const auto& function) {
+      for (int64_t copy = 0; copy < fold_; ++copy) function(copy * width + i * run);
+    };
+    for (int64_t i = 0; i < channels; ++i) {
+      each_run(i, [&](int64_t column) {
+        std::fill_n(pivots + column, run, summer.Prepare(first + i, IndexOf(top, first + i), column, run));
+      });
+    }
+
+    const ColumnSums sums{pivots, firsts, seconds};
+    const auto add_flat = [&](int64_t start, int64_t size, int64_t columns) {
+      summer.Add(Matrix{start, size / columns, columns, columns}, sums);
+      if (const int64_t rest = size % columns) {
+        summer.Add(Matrix{start + size - rest, 1, columns, rest}, sums);
+      }
+    };
+    if (by_planes_) {
+      for (int64_t row = top, size = 0; row < top + rows; row += size) {
+        size = std::min(p_.inner - row % p_.inner, top + rows - row);
+        add_flat(IndexOf(row, first), size, kPlaneColumns);
+      }
+    } else if (fold_ > 1) {
+      add_flat(IndexOf(top, 0), rows * width, fold_ * width);
+    } else {
+      summer.Add(Matrix{IndexOf(top, first), rows, p_.channels * p_.inner, width}, sums);
+    }
+
+    const auto count = static_cast<double>(by_planes_ ? rows : rows * p_.inner);
+    for (int64_t i = 0; i < channels; ++i) {
+      typename Summer::Sums total{pivots[i * run], count};
+      each_run(i, [&](int64_t column) {
+        total.first += Sum(firsts + column, run);
+        total.second += Sum(seconds + column, run);
+      });
+      table.Set(part, first + i, total.Finish());
+    }
+  }
+
+ private:
+  static constexpr int64_t kPlaneColumns = 64;
+  static constexpr int64_t kTaskElements = 1 << 16;
+  static constexpr int64_t kMostTasks = 128;
+
+  // How many narrow rows to read as one, to fill the vectors.
+  static int64_t RowsToFold(int64_t width) {
+    const int64_t aligning = kMostLanes / std::gcd(width, kMostLanes);
+    const int64_t fold = RoundUp(CeilDiv(kPlaneColumns, width), aligning);
+    return std::min(fold, kMostColumns / width);
+  }
+
+  // Four chains hide the latency of an addition.
+  static double Sum(const double* values, int64_t count) {
+    double sums[4] = {};
+    int64_t i = 0;
+    for (; i + 4 <= count; i += 4) {
+      for (int chain = 0; chain < 4; ++chain) sums[chain] += values[i + chain];
+    }
+    for (; i < count; ++i) sums[0] += values[i];
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+  int64_t IndexOf(int64_t row, int64_t channel) const {
+    if (!by_planes_) return (row * p_.channels + channel) * p_.inner;
+    return (row / p_.inner * p_.channels + channel) * p_.inner + row % p_.inner;
+  }
+
+  const Problem& p_;
+  bool by_planes_;    // Whether a row is one value of a channel, and not one step of `outer`.
+  int64_t group_ = 1;  // Channels per task.
+  int64_t fold_ = 1;
+  int64_t rows_;
+  int64_t groups_;
+  int64_t part_rows_;
+  int64_t parts_;
+};
+
+}  // namespace fbn::cpu

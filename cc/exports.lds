@@ -1,0 +1,4 @@
+{
+  global: fbn_*;
+  local: *;
+};

@@ -1,0 +1,1 @@
+"""Build tooling. None of it is installed."""
