@@ -41,7 +41,8 @@ def _find_bazel(environment: dict[str, str]) -> list[str]:
             return [path]
     prefix = locate.provision("bazel", f"bazel =={version}")
     environment["JAVA_HOME"] = str(prefix / "lib/jvm")
-    return [str(prefix / "bin/bazel-real"), f"--output_user_root={locate.cache_directory()}/out"]
+    # Only the helper programs that the package unpacked under share/ can find their libraries.
+    return [str(prefix / "bin/bazel-real"), f"--output_user_root={prefix}/share/bazel"]
 
 
 def run(command: str, arguments: Sequence[str]) -> int:

@@ -22,6 +22,12 @@ struct Identity {
 struct Relu {
   template <class Real>
   FBN_HOST_DEVICE Real Value(Real v) const {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(Real) == 4) {
+      asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(v));
+      return v;
+    }
+#endif
     return v <= 0 ? 0 : v;
   }
   template <class Real>

@@ -1,0 +1,77 @@
+#include "cc/cuda/device.h"
+
+#include <map>
+#include <mutex>
+
+#include "cc/core/environment.h"
+#include "cc/cuda/launch.h"
+
+namespace fbn::cuda {
+namespace {
+
+Status Query(int ordinal, Device* device) {
+  int cooperative = 0;
+  for (const auto& [value, attribute] : {
+           std::pair{&device->multiprocessors, cudaDevAttrMultiProcessorCount},
+           std::pair{&device->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin},
+           std::pair{&device->l2_bytes, cudaDevAttrL2CacheSize},
+           std::pair{&cooperative, cudaDevAttrCooperativeLaunch},
+       }) {
+    FBN_TRY(FromCuda(cudaDeviceGetAttribute(value, attribute, ordinal), "querying the GPU"));
+  }
+  int architecture = 0;
+  if (const Status loaded = FromCuda(CompiledArchitecture(&architecture), "loading our kernels");
+      !loaded.ok()) {
+    return Unsupported(loaded.message(), "; rebuild on this machine, or with FUSED_BN_CUDA_ARCHS=all");
+  }
+  device->runs_ring = cooperative && architecture >= 80 && !EnvironmentFlag("FUSED_BN_TWO_PASS");
+  return {};
+}
+
+}  // namespace
+
+Status FromCuda(cudaError_t error, const char* action) {
+  if (error == cudaSuccess) return {};
+  cudaGetLastError();  // Or the next launch would report it again.
+  return {error == cudaErrorMemoryAllocation ? FBN_OUT_OF_MEMORY : FBN_INTERNAL,
+          Concat("CUDA failed while ", action, ": ", cudaGetErrorString(error))};
+}
+
+Status CheckForDevices() {
+  static const cudaError_t error = [] {
+    int count = 0;
+    return cudaGetDeviceCount(&count);
+  }();
+  if (error == cudaSuccess) return {};
+  return Unsupported("no GPU is usable (", cudaGetErrorString(error), ")");
+}
+
+Status CurrentDevice(Device* device) {
+  static auto& mutex = *new std::mutex;
+  static auto& known = *new std::map<int, Device>;
+  int ordinal = 0;
+  FBN_TRY(FromCuda(cudaGetDevice(&ordinal), "finding the current GPU"));
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(ordinal); found != known.end()) {
+    *device = found->second;
+    return {};
+  }
+  FBN_TRY(Query(ordinal, device));
+  known[ordinal] = *device;
+  return {};
+}
+
+std::string DescribeDevices() {
+  int count = 0;
+  cudaGetDeviceCount(&count);
+  std::string text;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    cudaDeviceProp properties{};
+    cudaGetDeviceProperties(&properties, ordinal);
+    text += Concat(ordinal ? "; " : "", properties.name, " (", properties.major, ".",
+                   properties.minor, ", ", properties.multiProcessorCount, " multiprocessors)");
+  }
+  return text;
+}
+
+}  // namespace fbn::cuda

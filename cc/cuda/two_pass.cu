@@ -1,0 +1,206 @@
+// The plain path, for every problem and GPU. Compiled once per FBN_TYPE.
+#include "cc/cuda/arithmetic.cuh"
+#include "cc/cuda/block_sums.cuh"
+#include "cc/cuda/mask.cuh"
+
+namespace fbn::cuda {
+namespace {
+
+// Loads a few items, then uses them, to have enough loads in flight.
+template <int kBatch, class Load, class Use>
+FBN_DEVICE void ForEachItem(int steps, const Load& load, const Use& use) {
+  for (int first = 0; first < steps; first += kBatch) {
+    decltype(load(0)) items[kBatch];
+    FBN_UNROLLED(i, kBatch) items[i] = load(first + i);
+    FBN_UNROLLED(i, kBatch) {
+      if (first + i < steps) use(first + i, items[i]);
+    }
+  }
+}
+
+template <class Tile, class Args, class Real>
+FBN_DEVICE ItemArithmetic<Tile> LoadArithmetic(const Problem& p, const Args& args, const Tiling& t,
+                                               const Tile& tile, const Real* coefficients) {
+  __shared__ SliceCoefficients<Real> slice;
+  constexpr int kUsed = kIsBackward<Args> ? kCoefficients : kSlope;
+  const int64_t channel = int64_t{blockIdx.x} * t.width + threadIdx.x;
+  if (threadIdx.x < t.width && channel < p.channels) {
+    if (coefficients) {
+      FBN_UNROLLED(row, kUsed) slice.values[row][threadIdx.x] = coefficients[row * p.channels + channel];
+    } else if constexpr (kIsBackward<Args>) {
+      slice.Set(threadIdx.x, BackwardChannel<Real>(p, args, channel).affine());
+    } else {
+      slice.Set(threadIdx.x, GivenNormalization<Real>(p, args, channel).affine());
+    }
+  }
+  __syncthreads();
+  return {tile, slice, kUsed};
+}
+
+template <class Item, class Real, int kVector>
+FBN_DEVICE void StoreBlendedItem(Real (&values)[kVector], const fbn_blend& blend, bool blends,
+                                 void* tensor, int64_t index) {
+  if (blends) {
+    const Item old = blend.beta == 0 ? Item{} : Item::Load(tensor, index);
+    FBN_UNROLLED(i, kVector) values[i] = Real(blend.alpha) * values[i] + Real(blend.beta) * old[i];
+  }
+  Item::Round(values).Store(tensor, index);
+}
+
+template <class Tile>
+struct BackwardItem {
+  using Math = ItemArithmetic<Tile>;
+  using Item = typename Math::Item;
+  static constexpr int kBatch = Tile::kVector == 8 ? 2 : 4;
+
+  static FBN_DEVICE BackwardItem Load(const Problem& p, const BackwardArgs& args, const Tile& tile,
+                                      int k) {
+    if (!tile.Has(k)) return {};
+    const int64_t index = tile.Index(k);
+    BackwardItem item{Item::Load(args.x, index), Item::Load(args.dy, index)};
+    if (RereadsSideInput(p)) item.side = Item::Load(args.side_input, index);
+    if (KeepsMask(p)) item.mask = MaskIn(p, args.reserve)[tile.MaskBit(k) >> 3];
+    return item;
+  }
+
+  FBN_DEVICE void Gate(const Problem& p, const Math& math, int64_t mask_bit,
+                       typename Math::Values& centered, typename Math::Values& g) const {
+    math.Center(x, centered);
+    if (KeepsMask(p)) return Math::GateByMask(mask >> (mask_bit & 7), dy, g);
+    math.Gate(p, centered, RereadsSideInput(p), side, dy, g);
+  }
+
+  Item x;
+  Item dy;
+  Item side;
+  unsigned mask;
+};
+
+template <class Tile, class Args>
+__global__ __launch_bounds__(kThreads, kIsBackward<Args> ? 1 : 2) void SumsKernel(
+    const Problem p, const Args args, const Tiling t, double* partials) {
+  using Math = ItemArithmetic<Tile>;
+  using Item = typename Math::Item;
+  using Sums = BlockSums<Tile, kIsBackward<Args>>;
+  __shared__ typename Sums::Shared shared;
+  const int part = blockIdx.y;
+  const Tile tile(p, t, blockIdx.x, part);
+  Sums sums(t, tile, shared);
+  typename Math::Values u, v;
+  if constexpr (kIsBackward<Args>) {
+    const Math math = LoadArithmetic<Tile, Args, typename Math::Real>(p, args, t, tile, nullptr);
+    ForEachItem<BackwardItem<Tile>::kBatch>(
+        StepsIn(t, part), [&](int k) { return BackwardItem<Tile>::Load(p, args, tile, k); },
+        [&](int k, const BackwardItem<Tile>& item) {
+          item.Gate(p, math, tile.MaskBit(k), v, u);
+          sums.Add(u, v, tile.Has(k));
+        });
+  } else {
+    ForEachItem<4>(
+        StepsIn(t, part),
+        [&](int k) { return tile.Has(k) ? Item::Load(args.x, tile.Index(k)) : Item{}; },
+        [&](int k, const Item& x) {
+          Math::Unpack(x, u);
+          sums.Add(u, u, tile.Has(k));
+        });
+  }
+  const Partial partial = sums.Finish();
+  const int64_t channel = int64_t{blockIdx.x} * t.width + TeamChannel();
+  if (TeamMember() == 0 && TeamChannel() < t.width && channel < p.channels) {
+    PartialTable<double>{partials, t.parts, p.channels}.Set(part, channel, partial);
+  }
+}
+
+template <class Tile, bool kAdds>
+__global__ __launch_bounds__(kThreads, 2) void NormalizeKernel(
+    const Problem p, const ForwardArgs args, const Tiling t,
+    const RealOf<typename Tile::T>* coefficients, bool blends) {
+  using Math = ItemArithmetic<Tile>;
+  using Item = typename Math::Item;
+  struct Inputs {
+    Item x, side;
+  };
+  const int part = blockIdx.y;
+  const Tile tile(p, t, blockIdx.x, part);
+  const Math math = LoadArithmetic(p, args, t, tile, coefficients);
+  uint8_t* const mask = kAdds ? MaskIn(p, args.reserve) : nullptr;
+  if (mask && t.fills_mask_bytes && blockIdx.x + part + threadIdx.x == 0) ClearMaskPadding(p, mask);
+  ForEachItem<(kAdds && Tile::kVector > 1 ? 2 : 4)>(
+      StepsIn(t, part),
+      [&](int k) {
+        if (!tile.Has(k)) return Inputs{};
+        return Inputs{Item::Load(args.x, tile.Index(k)),
+                      kAdds ? Item::Load(args.side_input, tile.Index(k)) : Item{}};
+      },
+      [&](int k, const Inputs& inputs) {
+        typename Math::Values y;
+        const unsigned positive = math.Normalize(p, inputs.x, kAdds, inputs.side, y);
+        if (tile.Has(k)) StoreBlendedItem<Item>(y, args.blend, blends, args.y, tile.Index(k));
+        if (mask) WriteMask<Tile::kVector>(t, mask, tile.MaskBit(k), positive, tile.Has(k));
+      });
+}
+
+template <class Tile>
+__global__ __launch_bounds__(kThreads, 1) void InputGradientKernel(
+    const Problem p, const BackwardArgs args, const Tiling t,
+    const RealOf<typename Tile::T>* coefficients, bool blends) {
+  using Math = ItemArithmetic<Tile>;
+  using Item = typename Math::Item;
+  const int part = blockIdx.y;
+  const Tile tile(p, t, blockIdx.x, part);
+  const Math math = LoadArithmetic(p, args, t, tile, coefficients);
+  ForEachItem<BackwardItem<Tile>::kBatch>(
+      StepsIn(t, part), [&](int k) { return BackwardItem<Tile>::Load(p, args, tile, k); },
+      [&](int k, const BackwardItem<Tile>& item) {
+        if (!tile.Has(k)) return;
+        typename Math::Values centered, g, dx;
+        item.Gate(p, math, tile.MaskBit(k), centered, g);
+        math.InputGradient(p.training, centered, g, dx);
+        StoreBlendedItem<Item>(dx, args.data_blend, blends, args.dx, tile.Index(k));
+        if (args.dz) StoreBlendedItem<Item>(g, args.data_blend, blends, args.dz, tile.Index(k));
+      });
+}
+
+dim3 Grid(const Tiling& t) { return dim3(t.slices, t.parts); }
+
+}  // namespace
+
+template <class T>
+template <class Args>
+cudaError_t TwoPass<T>::Sums(const Problem& p, const Args& args, const Tiling& tiling,
+                             double* partials, cudaStream_t stream) {
+  return WithTile<T, true>(tiling, [&](auto tile) {
+    using Tile = typename decltype(tile)::type;
+    SumsKernel<Tile><<<Grid(tiling), kThreads, 0, stream>>>(p, args, tiling, partials);
+    return cudaGetLastError();
+  });
+}
+
+template <class T>
+template <class Args>
+cudaError_t TwoPass<T>::Elementwise(const Problem& p, const Args& args, const Tiling& tiling,
+                                    const void* coefficients, cudaStream_t stream) {
+  const auto* values = static_cast<const RealOf<T>*>(coefficients);
+  return WithTile<T, true>(tiling, [&](auto tile) {
+    using Tile = typename decltype(tile)::type;
+    if constexpr (kIsBackward<Args>) {
+      InputGradientKernel<Tile>
+          <<<Grid(tiling), kThreads, 0, stream>>>(p, args, tiling, values, Blends(args.data_blend));
+    } else {
+      const auto kernel =
+          p.has_side_input ? NormalizeKernel<Tile, true> : NormalizeKernel<Tile, false>;
+      kernel<<<Grid(tiling), kThreads, 0, stream>>>(p, args, tiling, values, Blends(args.blend));
+    }
+    return cudaGetLastError();
+  });
+}
+
+#define FBN_INSTANTIATE(Args)                                                                    \
+  template cudaError_t TwoPass<FBN_TYPE>::Sums(const Problem&, const Args&, const Tiling&,       \
+                                               double*, cudaStream_t);                           \
+  template cudaError_t TwoPass<FBN_TYPE>::Elementwise(const Problem&, const Args&, const Tiling&, \
+                                                      const void*, cudaStream_t);
+FBN_INSTANTIATE(ForwardArgs)
+FBN_INSTANTIATE(BackwardArgs)
+
+}  // namespace fbn::cuda
