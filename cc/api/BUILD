@@ -8,8 +8,11 @@ cc_library(
 )
 
 cc_library(
-    name = "pool_adapter",
-    hdrs = ["pool_adapter.h"],
+    name = "framework_support",
+    hdrs = [
+        "huge_pages.h",
+        "pool_adapter.h",
+    ],
     visibility = [
         "//cc:__subpackages__",
         "//tests/cc:__pkg__",
@@ -33,7 +36,7 @@ cc_library(
     visibility = ["//visibility:public"],
     deps = [
         ":header",
-        ":pool_adapter",
+        ":framework_support",
         "//cc/core",
         "//cc/cpu",
     ] + if_cuda([

@@ -71,7 +71,14 @@ class Reduction {
     const auto add_flat = [&](int64_t start, int64_t size, int64_t columns) {
       summer.Add(Matrix{start, size / columns, columns, columns}, sums);
       if (const int64_t rest = size % columns) {
+        // Here the columns that collect garbage are in use.
+        const int64_t spoiled = RoundUp(rest, kMostLanes) - rest;
+        double saved[2][kMostLanes];
+        std::copy_n(firsts + rest, spoiled, saved[0]);
+        std::copy_n(seconds + rest, spoiled, saved[1]);
         summer.Add(Matrix{start + size - rest, 1, columns, rest}, sums);
+        std::copy_n(saved[0], spoiled, firsts + rest);
+        std::copy_n(saved[1], spoiled, seconds + rest);
       }
     };
     if (by_planes_) {

@@ -1,0 +1,183 @@
+"""Compares one problem, called in one way, with float64."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+from benchbn import capi, inputs, memory
+from benchbn.memory import Array, Device
+from benchbn.problems import Problem
+from benchbn.reference import KINKS, Reference
+from benchbn.step import Step, Usage
+
+_SAVED = ("saved_mean", "saved_inv_variance")
+_RUNNING = ("running_mean", "running_variance")
+CHECKS = {
+    "random": Usage(),
+    "exact": Usage(factor=1, bessel=False),
+    "bare": Usage(absent=("scale", "offset", "dscale", "doffset", "dz", *_RUNNING)),
+    "unsaved": Usage(absent=_SAVED, absent_in_backward=("reserve",)),
+    "alpha": Usage(data_blend=(2, 0), parameter_blend=(-0.5, 0)),
+    "beta": Usage(data_blend=(0.5, 2), parameter_blend=(2, 1)),
+    "dx_over_dy": Usage(in_place=(("dx", "dy"), ("dz", "x"))),
+    "y_over_x": Usage(in_place=(("y", "x"),), absent=("reserve",), backward=False),
+    "misaligned": Usage(shift=1),
+    "phases": Usage(in_phases=True),
+}
+
+# Errors in the 2-norm. For 16 bits, the unit roundoff: one rounding of the result.
+_TOLERANCE = {"f64": 1e-12, "f32": 1e-5, "f16": 2.0**-11, "bf16": 2.0**-8}
+# cuDNN rounds to the tensors' type between the steps that it does not fuse.
+_CUDNN_ROUNDINGS = 3
+
+
+def expand(problem: Problem) -> list[Problem]:
+    """The problem with every dtype, layout, fusion and direction that its string left open."""
+    fusions = [("none", False), ("relu", False), ("relu", True), ("none", True)]
+    rare = itertools.cycle(itertools.product(capi.ACTIVATIONS[2:], (False, True)))
+    expanded = []
+    for training, dtype, layout in itertools.product((True, False), capi.DTYPES, ("nhwc", "nchw")):
+        for activation, add in [*fusions, next(rare), next(rare), next(rare)]:
+            add = add and "activation" not in problem.stated
+            fields = dict(training=training, dtype=dtype, layout=layout, activation=activation)
+            expanded.append(problem.with_defaults(**fields, add=add))
+    return list(dict.fromkeys(expanded))
+
+
+def applies(name: str, device: Device, problem: Problem) -> bool:
+    native = device.backend != "cudnn"
+    if name == "exact":
+        plain_slopes = problem.activation in ("none", "relu")
+        return native and problem.training and problem.dtype == "f32" and plain_slopes
+    return {"phases": native and problem.training, "unsaved": problem.training}.get(name, True)
+
+
+def _norm(values: Array) -> float:
+    return math.sqrt(float((values * values).sum()))
+
+
+def _largest(values: Array) -> float:
+    return float(abs(values).max()) if values.size else 0.0
+
+
+class _Trial:
+    def __init__(self, name: str, device: Device, problem: Problem, seed: int) -> None:
+        self.exact, self.problem, self.xp = name == "exact", problem, device.xp
+        self.native = device.backend != "cudnn"
+        self.keeps_mask = problem.training and problem.add and problem.activation == "relu"
+        usage = CHECKS[name]
+        if self.keeps_mask or not self.native:
+            usage = dataclasses.replace(usage, absent_in_backward=())
+        self.usage = usage
+        self.step = Step(device, problem, usage)
+        self.buffers = self.step.buffers
+        made = (inputs.exact_inputs if self.exact else inputs.random_inputs)(self.xp, problem, seed)
+        self.given = {"scale": made["scale"] * 0 + 1, "offset": made["offset"] * 0}
+        self.given |= {key: self.put(key, made[key]) for key in made if key in self.buffers}
+        self.reference = Reference(self.xp, problem, self.given)
+        self.old: dict[str, Array] = {}
+
+    def put(self, name: str, values: Array) -> Array:
+        """Returns the values as rounded."""
+        self.buffers[name].write(values)
+        return self.buffers[name].read()
+
+    def blend_of(self, name: str) -> tuple[float, float]:
+        is_parameter = name in ("dscale", "doffset")
+        return self.usage.parameter_blend if is_parameter else self.usage.data_blend
+
+    def blended(self, name: str, result: Array) -> Array:
+        alpha, beta = self.blend_of(name)
+        return alpha * result + beta * self.old.get(name, 0)
+
+    def fill_destinations(self, *names: str) -> None:
+        """With beta 0 they stay NaN, which no result may pick up."""
+        for name in names:
+            if name in self.buffers and self.blend_of(name)[1]:
+                like = self.given["offset" if name in ("dscale", "doffset") else "x"]
+                self.old[name] = self.put(name, self.xp.sin(like))
+
+    def compare(self, name: str, wanted: Array, size: float = 0) -> Iterator[str]:
+        """`size` is the norm of the terms, where the result may cancel to less."""
+        if name not in self.buffers:
+            return
+        error = self.buffers[name].read() - wanted
+        if self.exact and name in ("saved_mean", "running_mean", "doffset", "dz"):
+            found, allowed = _largest(error), 0.0
+        elif self.exact and name == "running_variance":
+            ulp = 2.0 ** (self.xp.floor(self.xp.log2(wanted + 1e-300)) - 23)
+            found, allowed = _largest(error / ulp), 1.0
+        elif self.exact and name != "dx":
+            found, allowed = _largest(error), 5e-7 * _largest(wanted)
+        else:
+            dtype = self.buffers[name].dtype if self.native else self.problem.dtype
+            tolerance = 2e-7 if self.exact else _TOLERANCE[dtype]
+            tolerance *= 1 if self.native else _CUDNN_ROUNDINGS
+            found, allowed = _norm(error), tolerance * max(_norm(wanted), size)
+        if not found <= allowed:
+            yield f"{name} errs by {found:.3g}, and {allowed:.3g} is allowed"
+
+    def forward(self) -> Iterator[str]:
+        reference = self.reference
+        self.fill_destinations("y")
+        self.step.forward()
+        terms = 0 if self.native else _norm(reference.before_activation)
+        yield from self.compare("y", self.blended("y", reference.y), terms)
+        if not self.problem.training:
+            return
+        count = reference.count
+        factor = self.usage.factor if reference.y.size else 0
+        variance = reference.variance * (count / max(count - 1, 1) if self.usage.bessel else 1)
+        for name, batch in (("mean", reference.mean), ("variance", variance)):
+            wanted = (1 - factor) * self.given[name] + factor * batch
+            yield from self.compare(f"running_{name}", wanted, _norm(batch))
+        if reference.y.size:
+            yield from self.compare("saved_mean", reference.mean, _norm(reference.variance**0.5))
+            yield from self.compare("saved_inv_variance", reference.inv_variance)
+        if self.keeps_mask and self.native and "reserve" in self.buffers:
+            yield from self.mask()
+
+    def mask(self) -> Iterator[str]:
+        outer, channels, inner = self.problem.shape
+        v = self.reference.before_activation
+        if inner == 1 and channels % 64 == 0:
+            v = v.reshape(outer, channels // 64, 64).transpose(1, 0, 2)
+        v = v.ravel()
+        mask = self.buffers["reserve"].array[8 * channels :]
+        bits = (mask[:, None] >> self.xp.arange(8, dtype="uint8") & 1).ravel()
+        if wrong := int(((bits[: v.size] != (v > 0)) & (abs(v) > 1e-4)).sum()):
+            yield f"{wrong} bits of the ReLU mask are wrong"
+        if bits[v.size :].any():
+            yield "the ReLU mask's padding is not zero"
+
+    def backward(self) -> Iterator[str]:
+        reference, dy = self.reference, self.given["dy"]
+        # Rounding may put a value on either side of a kink, so no gradient arrives near one.
+        margin = 1e-4 if self.native else 32 * max(_TOLERANCE[self.problem.dtype], 1e-5)
+        for kink in KINKS.get(self.problem.activation, ()):
+            dy = dy * (abs(reference.before_activation - kink) > margin)
+        self.put("dy", dy)
+        if self.usage.data_blend != (1, 0):
+            self.put("y", reference.y)
+        self.fill_destinations("dx", "dz", "dscale", "doffset")
+        self.step.backward()
+        sizes = {"dx": _norm(reference.gain * dy), "dz": 0.0}
+        for name, wanted in reference.gradients(dy).items():
+            yield from self.compare(name, self.blended(name, wanted), sizes.get(name, _norm(dy)))
+
+    def untouched(self) -> Iterator[str]:
+        overwritten = [source for output, source in self.usage.in_place if output in self.buffers]
+        for name, buffer in self.buffers.items():
+            if not buffer.guards_are_intact():
+                yield f"the guard bytes around {name} were overwritten"
+            if name in self.given and name not in ("dy", *overwritten):
+                if (buffer.array != memory.encode(self.given[name], buffer.dtype)).any():
+                    yield f"the input {name} was changed"
+
+
+def run(name: str, device: Device, problem: Problem, seed: int = 0) -> list[str]:
+    """Returns what is wrong. Raises capi.Declined."""
+    trial = _Trial(name, device, problem, seed)
+    backward = trial.backward() if trial.usage.backward else ()
+    return [*trial.forward(), *backward, *trial.untouched()]

@@ -1,0 +1,171 @@
+"""Problems as short strings, such as `mb32ic64ih56,f16,add,relu`, and files of them."""
+
+import dataclasses
+import difflib
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from benchbn import capi
+
+SUITES = Path(__file__).parent / "suites"
+_MOST_ELEMENTS = 2**48
+_MOST_DIGITS = 15
+_WORDS: dict[str, tuple[str, Any]] = {
+    **{name: ("dtype", name) for name in capi.DTYPES},
+    **{name: ("mode", name) for name in capi.MODES},
+    **{name: ("activation", name) for name in capi.ACTIVATIONS},
+    "nhwc": ("layout", "nhwc"),
+    "nchw": ("layout", "nchw"),
+    "add": ("add", True),
+    "training": ("training", True),
+    "inference": ("training", False),
+}
+
+
+class ParseError(ValueError):
+    """Its message starts with the place."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    batch: int
+    channels: int
+    image: tuple[int, ...] = ()
+    dtype: str = "f32"
+    layout: str = "nhwc"
+    mode: str = "persistent"
+    activation: str = "none"
+    add: bool = False
+    training: bool = True
+    epsilon: float = 1e-3
+    repeats: int = 1  # Its weight in a total time.
+    # The fields that its string set, which no flag or suite overrides.
+    stated: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Outer, channels and inner."""
+        area = math.prod(self.image)
+        if self.mode == "per_activation":
+            return self.batch, self.channels * area, 1
+        if self.layout == "nchw":
+            return self.batch, self.channels, area
+        return self.batch * area, self.channels, 1
+
+    def with_defaults(self, **fields: Any) -> "Problem":
+        unstated = {name: value for name, value in fields.items() if name not in self.stated}
+        return dataclasses.replace(self, **unstated)
+
+    def __str__(self) -> str:
+        sizes = zip(("id", "ih", "iw")[3 - len(self.image) :], self.image, strict=True)
+        words = [
+            f"mb{self.batch}ic{self.channels}" + "".join(f"{key}{size}" for key, size in sizes),
+            self.dtype,
+            self.layout,
+            self.mode if self.mode != "persistent" else "",
+            "add" if self.add else "",
+            self.activation,
+            "training" if self.training else "inference",
+            f"eps{self.epsilon!r}" if self.epsilon != Problem.epsilon else "",
+        ]
+        return ",".join(filter(None, words))
+
+
+class _Parser:
+    def __init__(self, text: str, place: str, indent: int) -> None:
+        self.text, self.place, self.indent = text, place, indent
+
+    def error(self, index: int, message: str) -> ParseError:
+        shown = self.text if len(self.text) <= 80 else self.text[:77] + "..."
+        return ParseError(f"{self.place}:{self.indent + index + 1}: in {shown!r}, {message}")
+
+    def shape(self, text: str) -> dict[str, Any]:
+        sizes: dict[str, int] = {}
+        index = 0
+        while index < len(text):
+            match = re.compile(r"(mb|ic|id|ih|iw)([0-9]+)_?").match(text, index)
+            if not match:
+                raise self.error(index, "expected mb, ic, id, ih or iw, and a whole number")
+            if match[1] in sizes:
+                raise self.error(index, f"{match[1]} is given twice: remove one")
+            if len(match[2]) > _MOST_DIGITS:
+                raise self.error(index, f"{match[1]} is past the limit of 2^48 elements")
+            sizes[match[1]] = int(match[2])
+            index = match.end()
+        if not sizes.get("ic"):
+            raise self.error(0, "the channels are missing or 0: add them, as in ic64")
+        if "id" in sizes:
+            sizes.setdefault("ih", sizes["id"])
+        if "ih" in sizes:
+            sizes.setdefault("iw", sizes["ih"])
+        sizes.setdefault("mb", 2)
+        if math.prod(size or 1 for size in sizes.values()) > _MOST_ELEMENTS:
+            raise self.error(0, "the size is past the limit of 2^48 elements")
+        image = tuple(sizes[key] for key in ("id", "ih", "iw") if key in sizes)
+        return {"batch": sizes["mb"], "channels": sizes["ic"], "image": image}
+
+    def word(self, word: str, index: int) -> tuple[str, Any]:
+        if word in _WORDS:
+            return _WORDS[word]
+        if re.fullmatch(r"x[1-9][0-9]{0,5}", word):
+            return "repeats", int(word[1:])
+        if re.fullmatch(r"eps([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", word):
+            if math.isfinite(epsilon := float(word[3:])):
+                return "epsilon", epsilon
+        close = difflib.get_close_matches(word[:40].lower(), _WORDS, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"use {', '.join(_WORDS)}, eps1e-5 or x3"
+        raise self.error(index, f"{word[:40]!r} is not an option: {hint}")
+
+    def problem(self) -> Problem:
+        shape, *words = self.text.split(",")
+        fields = self.shape(shape.rstrip())
+        index = len(shape) + 1
+        for word in words:
+            name, value = self.word(word.strip(), index)
+            if name in fields:
+                raise self.error(index, f"the {name} is given twice: remove one")
+            fields[name] = value
+            index += len(word) + 1
+        return Problem(**fields, stated=frozenset(fields))
+
+
+def parse(text: str, place: str = "problem") -> Problem:
+    return _Parser(text.strip(), place, len(text) - len(text.lstrip())).problem()
+
+
+def read_file(path: Path) -> list[Problem]:
+    """One problem a line. `#` starts a comment."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ParseError(f"{path}: cannot be read as text: {error}") from None
+    lines = (line.partition("#")[0] for line in re.split(r"\r\n?|\n", text))
+    found = [parse(line, f"{path}:{n}") for n, line in enumerate(lines, 1) if line.strip()]
+    if not found:
+        raise ParseError(f"{path}: holds no problem: add a line such as mb32ic64ih56")
+    return found
+
+
+def suite_names() -> list[str]:
+    return sorted(path.stem for path in SUITES.glob("*.txt"))
+
+
+def load(arguments: Iterable[str]) -> list[Problem]:
+    """Each argument is a problem, the name of a suite, or @ and the path of a file."""
+    found = []
+    for number, argument in enumerate(arguments, 1):
+        if argument in suite_names():
+            found += read_file(SUITES / f"{argument}.txt")
+        elif argument.startswith("@"):
+            found += read_file(Path(argument[1:]))
+        else:
+            try:
+                found.append(parse(argument, f"argument {number}"))
+            except ParseError as error:
+                suites = ", ".join(suite_names())
+                raise ParseError(f"{error} (or give @file, or a suite: {suites})") from None
+    return found

@@ -1,0 +1,98 @@
+"""One problem's buffers, and its forward and backward calls."""
+
+import ctypes
+import dataclasses
+
+from benchbn import capi
+from benchbn.memory import Buffer, Device
+from benchbn.problems import Problem
+from benchbn.reference import NEGATIVE_SLOPE
+
+
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """A way to call the C API."""
+
+    absent: tuple[str, ...] = ()  # Buffers passed as NULL.
+    absent_in_backward: tuple[str, ...] = ()
+    in_place: tuple[tuple[str, str], ...] = ()  # Outputs, and the inputs that they overwrite.
+    data_blend: tuple[float, float] = (1, 0)
+    parameter_blend: tuple[float, float] = (1, 0)
+    shift: int = 0  # Misaligns every tensor by this many elements.
+    factor: float = 0.25
+    bessel: bool = True
+    in_phases: bool = False
+    backward: bool = True
+
+
+class Step:
+    def __init__(self, device: Device, problem: Problem, usage: Usage | None = None) -> None:
+        self.device, self.problem = device, problem
+        self.usage = usage = usage or Usage()
+        outer, channels, inner = problem.shape
+        self.description = capi.Problem(
+            epsilon=problem.epsilon,
+            factor=usage.factor,
+            negative_slope=NEGATIVE_SLOPE,
+            training=problem.training,
+            bessel=usage.bessel,
+            outer=outer,
+            channels=channels,
+            inner=inner,
+            dtype=capi.DTYPES.index(problem.dtype),
+            mode=capi.MODES.index(problem.mode),
+            activation=capi.ACTIVATIONS.index(problem.activation),
+            has_side_input=problem.add,
+            device=device.is_gpu,
+            backend=capi.BACKENDS.index(device.backend),
+        )
+        self.buffers = self._allocate()
+        self.forward_args = capi.ForwardArgs(blend=capi.Blend(*usage.data_blend))
+        self.backward_args = capi.BackwardArgs(
+            data_blend=capi.Blend(*usage.data_blend),
+            parameter_blend=capi.Blend(*usage.parameter_blend),
+        )
+        self._bind(self.forward_args, ())
+        self._bind(self.backward_args, usage.absent_in_backward)
+
+    def _allocate(self) -> dict[str, Buffer]:
+        device, problem, usage = self.device, self.problem, self.usage
+        tensors = ["x", "y"] + ["side_input"] * problem.add
+        if usage.backward:
+            tensors += ["dy", "dx"] + ["dz"] * problem.add
+        vectors = ["scale", "offset", "mean", "variance", "dscale", "doffset"]
+        if problem.training:
+            vectors += ["running_mean", "running_variance", "saved_mean", "saved_inv_variance"]
+        real = "f64" if problem.dtype == "f64" else "f32"
+        buffers = {n: Buffer(device, problem.shape, problem.dtype, usage.shift) for n in tensors}
+        buffers |= {name: Buffer(device, problem.shape[1:2], real) for name in vectors}
+        names = "forward_workspace", "backward_workspace", "reserve"
+        for name, size in zip(names, capi.query_sizes(self.description), strict=True):
+            buffers[name] = Buffer(device, (size,), "u8")
+        if usage.in_phases:
+            buffers["table"] = Buffer(device, (3, problem.shape[1]), "f64")
+        buffers |= {out: buffers[source] for out, source in usage.in_place if out in buffers}
+        return {name: buffer for name, buffer in buffers.items() if name not in usage.absent}
+
+    def _bind(self, args: ctypes.Structure, absent: tuple[str, ...]) -> None:
+        for name, buffer in self.buffers.items():
+            if hasattr(args, name) and name not in absent:
+                setattr(args, name, buffer.address)
+        args.reserve_bytes = self.buffers["reserve"].size if args.reserve else 0
+
+    def forward(self) -> None:
+        on, args = self.device.execution(self.buffers["forward_workspace"]), self.forward_args
+        if self.usage.in_phases:
+            table = ctypes.c_void_p(self.buffers["table"].address)
+            capi.call("moments", self.description, ctypes.c_void_p(args.x), table, on)
+            args.replica_moments, args.replicas = table, 1
+        capi.call("forward", self.description, args, on)
+
+    def backward(self) -> None:
+        on, args = self.device.execution(self.buffers["backward_workspace"]), self.backward_args
+        if self.usage.in_phases:
+            table = ctypes.c_void_p(self.buffers["table"].address)
+            capi.call("gradient_sums", self.description, args, table, on)
+            args = capi.BackwardArgs.from_buffer_copy(args)
+            args.replica_sums, args.replicas, args.dscale, args.doffset = table, 1, None, None
+        capi.call("backward", self.description, args, on)

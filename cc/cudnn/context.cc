@@ -1,0 +1,54 @@
+#include "cc/cudnn/context.h"
+
+namespace fbn::cudnn {
+
+Context::~Context() {
+  cache_.clear();  // Plans refer to handles.
+  for (const auto& [device, handles] : idle_handles_) {
+    for (Handle handle : handles) library_.call.destroy(handle);
+  }
+}
+
+Status Context::LeaseHandle(int device, Lease* lease) {
+  Handle handle = nullptr;
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::vector<Handle>& idle = idle_handles_[device]; !idle.empty()) {
+      handle = idle.back();
+      idle.pop_back();
+    }
+  }
+  if (!handle) FBN_TRY(library_.Check(library_.call.create(&handle), "creating a handle"));
+  *lease = Lease(handle, [this, device](Handle returned) {
+    const std::lock_guard lock(mutex_);
+    idle_handles_[device].push_back(returned);
+  });
+  return {};
+}
+
+Status Context::FindEngines(int device, const Problem& p, Engines* engines) {
+  const Key key = {device, p.outer, p.channels, p.inner, p.dtype, p.mode, p.training, p.activation, p.has_side_input};
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = cache_.find(key); found != cache_.end()) {
+      *engines = found->second;
+      return {};
+    }
+  }
+  Lease handle;
+  FBN_TRY(LeaseHandle(device, &handle));
+  FBN_TRY(library_.uses_graph ? MakeGraphEngine(library_, handle.get(), p, &engines->plain)
+                              : MakePlainEngine(library_, p, &engines->plain));
+  if (const Status ex = MakeExEngine(library_, handle.get(), p, &engines->ex); ex.code() != FBN_UNSUPPORTED) {
+    FBN_TRY(ex);
+  }
+  const std::lock_guard lock(mutex_);
+  if (cache_.emplace(key, *engines).second) oldest_first_.push_back(key);
+  if (cache_.size() > kMostCachedShapes) {
+    cache_.erase(oldest_first_.front());
+    oldest_first_.pop_front();
+  }
+  return {};
+}
+
+}  // namespace fbn::cudnn

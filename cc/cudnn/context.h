@@ -1,0 +1,44 @@
+// What an fbn_context holds for cuDNN.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "cc/cudnn/engine.h"
+
+namespace fbn::cudnn {
+
+struct Engines {
+  EnginePointer plain;
+  EnginePointer ex;  // Null where the Ex calls do not apply.
+};
+
+class Context {
+ public:
+  static constexpr size_t kMostCachedShapes = 256;
+
+  // A handle that no other thread has, until the last copy goes.
+  using Lease = std::shared_ptr<void>;
+
+  explicit Context(const Library& library) : library_(library) {}
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context();
+
+  // `device` is the calling thread's current GPU.
+  Status LeaseHandle(int device, Lease* lease);
+  Status FindEngines(int device, const Problem& p, Engines* engines);
+
+ private:
+  using Key = std::array<int64_t, 9>;
+
+  const Library& library_;
+  std::mutex mutex_;
+  std::map<int, std::vector<Handle>> idle_handles_;
+  std::map<Key, Engines> cache_;
+  std::deque<Key> oldest_first_;
+};
+
+}  // namespace fbn::cudnn
