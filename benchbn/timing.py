@@ -73,16 +73,16 @@ def seconds_per_call(device: Device, calls: Sequence[Work], runs: int = 9) -> fl
 
 
 def stream_rate(device: Device) -> float:
-    """Bytes per second, read plus written, of a copy far larger than the cache."""
+    """Bytes per second, read plus written, of negating an array far larger than the cache."""
     xp = device.xp
     source = xp.ones(1 << (28 if device.is_gpu else 26), "float32")
     target = xp.ones_like(source)
     if device.is_gpu:
-        seconds = seconds_per_call(device, [lambda: xp.copyto(target, source)])
+        seconds = seconds_per_call(device, [lambda: xp.negative(source, target)])
         return float(2 * source.nbytes / seconds)
-    pieces = xp.array_split(target, device.threads), xp.array_split(source, device.threads)
+    pieces = xp.array_split(source, device.threads), xp.array_split(target, device.threads)
     with ThreadPoolExecutor(device.threads) as pool:
-        seconds = seconds_per_call(device, [lambda: list(pool.map(xp.copyto, *pieces))])
+        seconds = seconds_per_call(device, [lambda: list(pool.map(xp.negative, *pieces))])
     return float(2 * source.nbytes / seconds)
 
 

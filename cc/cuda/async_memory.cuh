@@ -25,6 +25,10 @@ FBN_DEVICE unsigned SharedAddress(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// Zero in a block of one dimension. A part of CopyAsync's `to` that all threads share must include
+// it: given such a part and a cache hint, ptxas 12.9 and 13.0 emit an illegal instruction.
+FBN_DEVICE int ZeroPerThread() { return threadIdx.y; }
+
 template <int kBytes>
 FBN_DEVICE void CopyAsync(unsigned to, const void* from, CachePolicy policy) {
   if constexpr (kBytes == 16) {

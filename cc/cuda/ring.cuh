@@ -50,7 +50,8 @@ class ItemRing {
         x_(static_cast<const T*>(x)),
         second_(static_cast<const T*>(second)),
         mask_(reinterpret_cast<const uint32_t*>(mask)),
-        base_(SharedAddress(shared) + threadIdx.x * kItemBytes) {}
+        base_(SharedAddress(shared) + threadIdx.x * kItemBytes),
+        slot_(ZeroPerThread()) {}
 
   FBN_DEVICE void Start(const Tile& tile) { FillFrom(tile, 0); }
 
@@ -177,7 +178,7 @@ class ItemRing {
   }
 
   FBN_DEVICE unsigned SideSlot(int k) const {
-    return base_ + plan_.slots * kSlotBytes + (k & (kSideSlots - 1)) * kTensorBytes;
+    return base_ + plan_.slots * kSlotBytes + ((k + ZeroPerThread()) & (kSideSlots - 1)) * kTensorBytes;
   }
 
   // Each step commits once, so this slot's copy is `slots` commits old. The count must be a
@@ -203,7 +204,7 @@ class ItemRing {
   const T* second_;
   const uint32_t* mask_;
   unsigned base_;
-  int slot_ = 0;  // In bytes.
+  int slot_;  // In bytes.
   int direction_ = kSlotBytes;
   RegisterFile<Entry, kKept> kept_;
 };

@@ -94,7 +94,9 @@ class Call {
     void* sums = nullptr;
     TF_RETURN_IF_ERROR(phase == Phase::kReduce ? Output(TensorShape({3, p_.channels}), &sums) : DataGradients(&args));
     if (phase != Phase::kApply) {
-      for (void** vector : {&args.dscale, &args.doffset}) TF_RETURN_IF_ERROR(Output(s_.vector_shape, vector));
+      for (void** vector : {&args.dscale, &args.doffset}) {
+ TF_RETURN_IF_ERROR(Output(s_.parameter_gradients ? s_.vector_shape : Bytes(0), vector));
+}
     }
     return ToStatus(phase == Phase::kReduce ? fbn_gradient_sums(&p_, &args, static_cast<double*>(sums), &on_)
                                             : fbn_backward(&p_, &args, &on_));

@@ -44,7 +44,9 @@ absl::Status BackwardShapes(InferenceContext* c) {
     c->set_output(next++, c->input(1));
     c->set_output(next++, has_side_input ? c->input(1) : c->Vector(0));
   }
-  while (next < c->num_outputs()) c->set_output(next++, vector);
+  bool wanted = true;
+  if (kPhase == Phase::kWhole) TF_RETURN_IF_ERROR(c->GetAttr("parameter_gradients", &wanted));
+  while (next < c->num_outputs()) c->set_output(next++, wanted ? vector : c->Vector(0));
   return absl::OkStatus();
 }
 
@@ -83,7 +85,7 @@ absl::Status MomentsShape(InferenceContext* c) {
 
 REGISTER_OP("FusedBatchNormEx").FBN_FORWARD_INPUTS.FBN_FORWARD_OUTPUTS;
 
-REGISTER_OP("FusedBatchNormGradEx").FBN_BACKWARD_INPUTS.Output("dx: T").Output("dz: T").Output("dscale: U").Output("doffset: U").SetShapeFn(BackwardShapes<Phase::kWhole>);
+REGISTER_OP("FusedBatchNormGradEx").FBN_BACKWARD_INPUTS.Attr("parameter_gradients: bool = true").Output("dx: T").Output("dz: T").Output("dscale: U").Output("doffset: U").SetShapeFn(BackwardShapes<Phase::kWhole>);
 
 // The four phases of synchronized training. Only the layer uses them.
 REGISTER_OP("FusedBatchNormExMoments").FBN_FORWARD_INPUTS.Output("moments: double").SetShapeFn(MomentsShape);

@@ -88,6 +88,10 @@ absl::Status Attributes::Read(OpKernelConstruction* c, bool backward, Phase phas
   if (phase != Phase::kWhole && !problem_.training) {
     return Invalid("is_training is false, but only training is synchronized");
   }
+  parameter_gradients_ = phase != Phase::kApply;
+  if (backward && phase == Phase::kWhole) {
+    TF_RETURN_IF_ERROR(c->GetAttr("parameter_gradients", &parameter_gradients_));
+  }
   TF_RETURN_IF_ERROR(ReadScalars(c));
   return ReadInputs(c, backward, phase);
 }
@@ -135,6 +139,7 @@ absl::Status Attributes::Check(const ShapeOf& shape_of, fbn_context* context, Si
   s->problem = problem_;
   s->problem.deterministic = tensorflow::OpDeterminismRequired();
   s->inputs = inputs_;
+  s->parameter_gradients = parameter_gradients_;
   s->tensor_shape = shape_of(inputs_.x);
   const int rank = s->tensor_shape.dims();
   TF_RETURN_IF_ERROR(FindChannelAxes(axis_, rank, &s->first_axis));

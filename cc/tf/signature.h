@@ -47,6 +47,7 @@ struct Signature {
   tensorflow::TensorShape tensor_shape;
   tensorflow::TensorShape vector_shape;
   int64_t replicas = 0;
+  bool parameter_gradients = true;
   size_t workspace_bytes = 0;
   size_t reserve_bytes = 0;
 };
@@ -68,6 +69,7 @@ class Attributes {
   fbn_problem problem_ = FBN_PROBLEM_INIT;
   std::vector<int64_t> axis_;
   Inputs inputs_;
+  bool parameter_gradients_ = true;
 };
 
 // `axis` must be adjacent axes in order. `first` is counted from 0.

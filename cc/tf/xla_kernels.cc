@@ -114,7 +114,7 @@ class Lowering {
   void Backward(Phase phase) const {
     const bool reduces = phase == Phase::kReduce;
     const bool passes_dy = p_.has_side_input && p_.activation == FBN_ACTIVATION_NONE;
-    const xla::Shape vector = If(phase != Phase::kApply, vector_);
+    const xla::Shape vector = If(s_.parameter_gradients, vector_);
     const XlaOp results = Call(true, {in_.dy, in_.x, in_.scale, in_.offset, in_.mean, in_.variance, in_.reserve, in_.side_input, in_.replica_table},
                                {If(!reduces, tensor_), If(!reduces && p_.has_side_input && !passes_dy, tensor_), vector, vector, If(reduces, table_)});
     if (reduces) return Return(results, {4, 2, 3});

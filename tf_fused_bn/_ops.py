@@ -1,0 +1,185 @@
+"""The ops as Python functions."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fused_bn import _arguments, _library
+from tf_fused_bn._activations import DEFAULT_NEGATIVE_SLOPE
+from tf_fused_bn._library import raw_ops
+
+TensorLike = Any
+Results = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `fused_batch_norm` that are not tensors, as given."""
+
+    epsilon: Any
+    is_training: Any
+    factor: Any
+    activation: Any
+    negative_slope: Any
+    axis: Any
+    bessel: Any
+    backend: Any
+    data_format: Any = "NHWC"
+
+
+def fused_batch_norm(
+    x: TensorLike,
+    scale: TensorLike | None,
+    offset: TensorLike | None,
+    mean: TensorLike | None = None,
+    variance: TensorLike | None = None,
+    epsilon: float = 0.001,
+    data_format: str = "NHWC",
+    is_training: bool = True,
+    name: str | None = None,
+    exponential_avg_factor: float = 1.0,
+    *,
+    side_input: TensorLike | None = None,
+    activation: str | Callable[..., Any] | None = None,
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
+    axis: int | Sequence[int] | None = None,
+    bessel: bool = True,
+    backend: str = "auto",
+) -> Results:
+    """Computes `activation(scale * (x - mean) / sqrt(variance + epsilon) + offset + side_input)`.
+
+    Args:
+        x: float16, bfloat16, float32 or float64, of rank 2 or more.
+        scale: Has the shape of x's channel axes, and is float32, or float64 for float64. So are
+            `offset`, `mean` and `variance`. None means 1.
+        offset: None means 0.
+        mean: In inference, the mean to use. In training, the old running mean, which may be None
+            if the factor is 1.
+        variance: Likewise.
+        epsilon: Used as given. At least 0.
+        data_format: "NHWC" or "NDHWC" for channels last, "NCHW" or "NCDHW" for channels first.
+        is_training: Whether to normalize with the batch's own mean and biased variance.
+        name: Of the op.
+        exponential_avg_factor: `running = (1 - factor) * running + factor * batch`.
+        side_input: Has the shape and dtype of x.
+        activation: None, "relu", "relu6", "leaky_relu", "silu" or "hard_silu", or Keras' other
+            name or its function for one of them.
+        negative_slope: Of "leaky_relu".
+        axis: The channel axes. Overrides `data_format`.
+        bessel: Whether the running variance takes the batch's times `M / max(M - 1, 1)`.
+        backend: "auto", "cpu", "cuda" or "cudnn". One that declines is an error.
+
+    Returns:
+        y, the running mean and the running variance. The last two have no gradient. Inference
+        returns them as given, and so does training for an empty batch or a non-finite channel.
+    """
+    options = Options(
+        epsilon, is_training, exponential_avg_factor, activation, negative_slope, axis, bessel, backend, data_format
+    )
+    with tf.name_scope(name or "fused_batch_norm"):
+        return normalize(raw_ops.fused_batch_norm_ex, options, x, scale, offset, mean, variance, side_input)
+
+
+def _is_absent(statistic: Any) -> bool:
+    """tf.compat.v1.nn.fused_batch_norm also takes an empty tensor for None."""
+    if statistic is None:
+        return True
+    shape = statistic.shape if hasattr(statistic, "shape") else np.shape(statistic)
+    return bool(tf.TensorShape(shape) == [0])
+
+
+def normalize(
+    op: Callable[..., Sequence[tf.Tensor]],
+    options: Options,
+    x: TensorLike,
+    scale: TensorLike | None,
+    offset: TensorLike | None,
+    mean: TensorLike | None,
+    variance: TensorLike | None,
+    side_input: TensorLike | None,
+) -> Results:
+    """Checks the arguments, and calls `op`, which has FusedBatchNormEx's signature."""
+    _library.leaves_gpu_unused()
+    try:
+        x = tf.convert_to_tensor(x, name="x")
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"x is {x!r}: it must be a float tensor.") from error
+    real = _arguments.real_dtype(x)
+    axes = _arguments.channel_axes(x, options.axis, options.data_format)
+    attributes = _arguments.scalar_attributes(real, options.epsilon, options.factor, options.activation, options.negative_slope)
+    attributes["is_training"] = _arguments.flag("is_training", options.is_training)
+    attributes["bessel"] = _arguments.flag("bessel", options.bessel)
+    attributes["backend"] = _arguments.backend(options.backend)
+
+    shape = tf.TensorShape([None if x.shape.rank is None else x.shape[a] for a in axes])
+    if shape.num_elements() != 0:
+        mean, variance = (None if _is_absent(s) else s for s in (mean, variance))
+    _check_statistics(mean, variance, attributes)
+    given = {"scale": scale, "offset": offset, "mean": mean, "variance": variance}
+    vectors = [
+        tf.constant([], real) if value is None else _arguments.operand(name, value, real, shape, x)
+        for name, value in given.items()
+    ]
+    tensors = [x]
+    if side_input is not None:
+        tensors.append(_arguments.operand("side_input", side_input, x.dtype, x.shape, x))
+
+    order = _order_to_join(axes, x)
+    if order:
+        tensors = [tf.transpose(tensor, order) for tensor in tensors]
+        axes = list(range(-len(axes), 0))
+    y, mean, variance, *_ = op(tensors[0], *vectors, tensors[1:], axis=axes, **attributes)
+    if order:
+        y = tf.transpose(y, np.argsort(order))
+    return y, tf.stop_gradient(mean), tf.stop_gradient(variance)
+
+
+def _check_statistics(mean: Any, variance: Any, attributes: dict[str, Any]) -> None:
+    missing = [name for name, value in (("mean", mean), ("variance", variance)) if value is None]
+    factor = attributes["exponential_avg_factor"]
+    if not missing:
+        return
+    subject = " and ".join(missing) + (" is None" if len(missing) == 1 else " are None")
+    if not attributes["is_training"]:
+        raise ValueError(f"{subject}, but is_training=False needs both statistics.")
+    if factor != 1:
+        raise ValueError(f"{subject}, but exponential_avg_factor={factor} needs both old values.")
+    if len(missing) == 1:
+        raise ValueError(f"{subject}: give both mean and variance, or neither.")
+
+
+def _order_to_join(axes: list[int], x: tf.Tensor) -> list[int] | None:
+    """The op takes adjacent channel axes. For others, a permutation that puts them last."""
+    if axes[-1] - axes[0] == len(axes) - 1 and (axes[0] < 0) == (axes[-1] < 0):
+        return None
+    if x.shape.rank is None:
+        raise ValueError(f"axis is {axes}, which needs the rank of x: set it with tf.ensure_shape.")
+    return [a for a in range(x.shape.rank) if a not in axes] + axes
+
+
+def _conversion_inputs(name: str, values: TensorLike, epsilon: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    values = tf.convert_to_tensor(values, name=name)
+    if values.dtype not in (tf.float32, tf.float64):
+        raise TypeError(f"{name} is {values.dtype.name}: cast it to float32 or float64.")
+    if tf.is_tensor(epsilon):
+        return values, tf.cast(epsilon, tf.float64)
+    return values, tf.constant(_arguments.number("epsilon", epsilon, 0), tf.float64)
+
+
+def variance_to_inv_variance(variance: TensorLike, epsilon: TensorLike) -> tf.Tensor:
+    """Returns `1 / sqrt(variance + epsilon)`, which cuDNN calls the inverse variance."""
+    return raw_ops.variance_to_inv_variance(*_conversion_inputs("variance", variance, epsilon))
+
+
+def inv_variance_to_variance(inv_variance: TensorLike, epsilon: TensorLike, sample_size: TensorLike) -> tf.Tensor:
+    """Returns `max(0, 1 / inv_variance**2 - epsilon) * M / max(M - 1, 1)` for M = sample_size."""
+    inputs = _conversion_inputs("inv_variance", inv_variance, epsilon)
+    if not tf.is_tensor(sample_size):
+        _arguments.number("sample_size", sample_size, 0, 2**63 - 1)
+    size = tf.convert_to_tensor(sample_size, dtype_hint=tf.int64)
+    if not size.dtype.is_integer:
+        raise TypeError(f"sample_size is {sample_size!r}: it must be an integer.")
+    return raw_ops.inv_variance_to_variance(*inputs, tf.cast(size, tf.int64))

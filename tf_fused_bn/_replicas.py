@@ -1,0 +1,40 @@
+"""Synchronized training on tf.distribute: the phases, around one all-reduce each way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fused_bn._library import raw_ops
+
+
+def count() -> int:
+    """How many replicas run this code in step."""
+    context = tf.distribute.get_replica_context()
+    return int(context.num_replicas_in_sync) if context else 1
+
+
+def add_up(value: tf.Tensor) -> tf.Tensor:
+    return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, value)
+
+
+def gather(partial: tf.Tensor) -> tf.Tensor:
+    """Stacks every replica's partial. Each adds zeros to the others' slots, so the sum is exact."""
+    own = tf.distribute.get_replica_context().replica_id_in_sync_group
+    is_own = tf.equal(tf.range(count()), tf.cast(own, tf.int32))
+    slots = tf.where(is_own[:, None, None], tf.stop_gradient(partial), tf.zeros_like(partial))
+    return add_up(slots)
+
+
+def forward(*inputs: Any, **attributes: Any) -> Sequence[tf.Tensor]:
+    """FusedBatchNormEx over all replicas' batches."""
+    moments = gather(raw_ops.fused_batch_norm_ex_moments(*inputs, **attributes))
+    results: Sequence[tf.Tensor] = raw_ops.fused_batch_norm_ex_normalize(*inputs, moments, **attributes)
+    return results
+
+
+def backward(*inputs: Any, **attributes: Any) -> Sequence[tf.Tensor]:
+    """FusedBatchNormGradEx likewise. The parameter gradients are this replica's share."""
+    sums, dscale, doffset = raw_ops.fused_batch_norm_ex_gradient_sums(*inputs, **attributes)
+    dx, dz = raw_ops.fused_batch_norm_ex_input_gradient(*inputs, gather(sums), **attributes)
+    return dx, dz, dscale, doffset
