@@ -75,7 +75,8 @@ def seconds_per_call(device: Device, calls: Sequence[Work], runs: int = 9) -> fl
 def stream_rate(device: Device) -> float:
     """Bytes per second, read plus written, of negating an array far larger than the cache."""
     xp = device.xp
-    source = xp.ones(1 << (28 if device.is_gpu else 26), "float32")
+    # Only with elements this wide does CuPy reach the memory's rate.
+    source = xp.ones(1 << 26, "complex128" if device.is_gpu else "float32")
     target = xp.ones_like(source)
     if device.is_gpu:
         seconds = seconds_per_call(device, [lambda: xp.negative(source, target)])

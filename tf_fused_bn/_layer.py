@@ -19,7 +19,7 @@ def _split(structure: Any) -> tuple[Any, Any]:
     return structure[0], structure[1] if len(structure) == 2 else None
 
 
-def _main_shape(input_shape: Any) -> Any:
+def main_shape(input_shape: Any) -> Any:
     """The shape of x, once a side input's has been checked against it."""
     nested = isinstance(input_shape, (list, tuple)) and input_shape
     if not nested or not isinstance(input_shape[0], (list, tuple, tf.TensorShape)):
@@ -71,14 +71,14 @@ class FusedBatchNormalization(StockBatchNormalization):
             raise ValueError("bessel is True, which renorm, virtual_batch_size and adjustment lack: leave it out.")
 
     def build(self, input_shape: Any) -> None:
-        shape = _main_shape(input_shape)
+        shape = main_shape(input_shape)
         self._check_shape(shape)
         super().build(shape)
         # A spec would fix the number of inputs. The op checks the shapes.
         self.input_spec = None
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        shape = _main_shape(input_shape)
+        shape = main_shape(input_shape)
         known = tf.TensorShape(shape)
         channels = self.moving_mean.shape if self.built else None
         if channels is not None and len(channels) == 1 and known.rank:
@@ -124,14 +124,15 @@ class FusedBatchNormalization(StockBatchNormalization):
         if rank < 2 or not all(-rank <= a < rank and shape[a] is not None for a in axes):
             raise ValueError(f"x has shape {shape} and axis is {self.axis}: x needs a rank of at least 2, and a known size on that axis.")
 
-    def _needs_stock_arithmetic(self) -> bool:
-        return bool(self.renorm or IS_LEGACY and (self.virtual_batch_size or self.adjustment))
+    def _needs_stock_arithmetic(self, training: bool = True) -> bool:
+        if IS_LEGACY and self.virtual_batch_size:  # Its weights have an axis more.
+            return True
+        return training and bool(self.renorm or IS_LEGACY and self.adjustment)
 
     def _normalize(self, x: tf.Tensor, side_input: Any, training: bool, mask: Any) -> tf.Tensor:
         if mask is not None and not IS_LEGACY and mask.shape.rank != x.shape.rank - 1:
             raise ValueError(f"mask has shape {mask.shape}, but x has shape {x.shape}: it needs one dimension less.")
-        reshapes_axes = IS_LEGACY and self.virtual_batch_size
-        if reshapes_axes or training and self._needs_stock_arithmetic():
+        if self._needs_stock_arithmetic(training):
             return self._normalize_as_stock(x, side_input, training, mask)
 
         real = _arguments.real_dtype(x)

@@ -33,11 +33,11 @@ class ItemArithmetic {
   using Item = Pack<typename Tile::T, kVector>;
   using Values = Real[kVector];
 
-  FBN_DEVICE ItemArithmetic(const Tile& tile, const SliceCoefficients<Real>& slice, int count) {
+  FBN_DEVICE ItemArithmetic(const Tile& tile, const SliceCoefficients<Real>& slice) {
     FBN_UNROLLED(row, kCoefficients) {
       const auto* from = static_cast<const Real*>(__builtin_assume_aligned(
           &slice.values[row][tile.channel()], Tile::kChannels > 1 ? 16 : sizeof(Real)));
-      FBN_UNROLLED(i, Tile::kChannels) k_[row][i] = row < count ? from[i] : 0;
+      FBN_UNROLLED(i, Tile::kChannels) k_[row][i] = from[i];
     }
   }
 
@@ -50,7 +50,8 @@ class ItemArithmetic {
   }
 
   // Returns the ReLU mask's bits.
-  FBN_DEVICE unsigned Normalize(const Problem& p, const Item& x, bool adds, const Item& side,
+  template <class Activation>
+  FBN_DEVICE unsigned Normalize(Activation activation, const Item& x, bool adds, const Item& side,
                                 Values& y) const {
     Center(x, y);
     BeforeActivation(y, adds, side, y);
@@ -58,17 +59,16 @@ class ItemArithmetic {
     FBN_UNROLLED(i, kVector) {
       if (y[i] > 0) positive |= 1U << i;
     }
-    WithActivation(p, [&](auto activation) { FBN_UNROLLED(i, kVector) y[i] = activation.Value(y[i]); });
+    FBN_UNROLLED(i, kVector) y[i] = activation.Value(y[i]);
     return positive;
   }
 
   // g = dy * the activation's slope.
-  FBN_DEVICE void Gate(const Problem& p, const Values& centered, bool adds, const Item& side,
+  template <class Activation>
+  FBN_DEVICE void Gate(Activation activation, const Values& centered, bool adds, const Item& side,
                        const Item& dy, Values& g) const {
-    WithActivation(p, [&](auto activation) {
       BeforeActivation(centered, adds, side, g);
       FBN_UNROLLED(i, kVector) g[i] = dy[i] * activation.Slope(g[i]);
-    });
   }
 
   static FBN_DEVICE void GateByMask(unsigned positive, const Item& dy, Values& g) {

@@ -5,21 +5,12 @@
 
 namespace fbn::cuda {
 
-struct CachePolicy {
-  // For data that is not needed again soon.
-  static FBN_DEVICE CachePolicy EvictFirst() {
-    CachePolicy policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy.bits));
-    return policy;
-  }
-  static FBN_DEVICE CachePolicy Normal() {
-    CachePolicy policy;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy.bits));
-    return policy;
-  }
-
-  uint64_t bits;
-};
+// The cache hint for data that is not needed again soon.
+FBN_DEVICE uint64_t EvictFirst() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
 
 FBN_DEVICE unsigned SharedAddress(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
@@ -29,17 +20,15 @@ FBN_DEVICE unsigned SharedAddress(const void* pointer) {
 // it: given such a part and a cache hint, ptxas 12.9 and 13.0 emit an illegal instruction.
 FBN_DEVICE int ZeroPerThread() { return threadIdx.y; }
 
-template <int kBytes>
-FBN_DEVICE void CopyAsync(unsigned to, const void* from, CachePolicy policy) {
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy.bits) : "memory");
+template <int kBytes, bool kLastUse>
+FBN_DEVICE void CopyAsync(unsigned to, const void* from) {
+  if constexpr (kBytes == 16 && kLastUse) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(EvictFirst()) : "memory");
+  } else if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "l"(policy.bits) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes) : "memory");
   }
-}
-
-FBN_DEVICE void CopyWordAsync(unsigned to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 FBN_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -56,12 +45,12 @@ FBN_DEVICE Value& SharedAt(unsigned address) {
 }
 
 template <class Item>
-FBN_DEVICE void StoreWithPolicy(void* to, const Item& item, CachePolicy policy) {
+FBN_DEVICE void StoreEvictFirst(void* to, const Item& item) {
   const auto* w = reinterpret_cast<const uint32_t*>(&item);
   if constexpr (sizeof(Item) == 16) {
-    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(policy.bits));
+    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(EvictFirst()));
   } else {
-    asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to), "r"(w[0]), "r"(w[1]), "l"(policy.bits));
+    asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to), "r"(w[0]), "r"(w[1]), "l"(EvictFirst()));
   }
 }
 

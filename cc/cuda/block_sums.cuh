@@ -48,17 +48,17 @@ class RowSums {
       : t_(t),
         shared_(shared),
         channel_(tile.channel()),
-        interval_(max(kValuesPerFlush<typename Tile::T, kBackward> * kWarps / t.step, 2)) {
+        interval_(max(t.per_step.Divide(kValuesPerFlush<typename Tile::T, kBackward> * kWarps), 2U)) {
     Reset();
   }
 
   // Adds u and u * v; for moments, both are x.
   FBN_DEVICE void Add(const Real (&u)[kVector], const Real (&v)[kVector], bool present) {
-    if (pending_ == interval_) Flush();
-    if (!kBackward && pending_ == 0) {
-      FBN_UNROLLED(i, kVector) shift_[i] = __shfl_sync(kAllLanes, u[i], channel_ / kVector);
+    if (--until_flush_ <= 0) {
+      if (until_flush_ == 0) Flush();  // It is below 0 only the first time.
+      until_flush_ = interval_;
+      if (!kBackward) FBN_UNROLLED(i, kVector) shift_[i] = __shfl_sync(kAllLanes, u[i], channel_ / kVector);
     }
-    ++pending_;
     if (!present) return;
     ++count_;
     FBN_UNROLLED(i, kVector) {
@@ -77,7 +77,7 @@ class RowSums {
  private:
   FBN_DEVICE void Reset() {
     FBN_UNROLLED(i, kVector) first_[i] = second_[i] = 0;
-    count_ = pending_ = 0;
+    count_ = 0;
   }
 
   FBN_DEVICE void Flush() {
@@ -122,7 +122,7 @@ class RowSums {
   Shared& shared_;
   int channel_;
   int interval_;
-  int pending_;
+  int until_flush_ = 0;
   int count_;
   bool flushed_ = false;
   Real shift_[kVector];  // The warp's first row since the last flush.

@@ -56,24 +56,29 @@ Tiling SlicePlanes(const Problem& p, int vector, int warps_per_channel) {
   t.slices = CeilDiv<int64_t>(p.channels, t.width);
   t.units = ValuesPerChannel(p) / vector;
   t.plane_units = static_cast<uint32_t>(std::min(PlaneElements(p) / vector, kMostChunk));
-  while ((uint64_t{1} << t.reciprocal_shift) < t.plane_units) ++t.reciprocal_shift;
-  t.reciprocal_shift += 31;
-  t.reciprocal =
-      static_cast<uint32_t>(CeilDiv<uint64_t>(uint64_t{1} << t.reciprocal_shift, t.plane_units));
+  t.per_plane = Divisor::Of(t.plane_units);
   t.fills_mask_bytes = vector >= 4 && PlaneElements(p) % 8 == 0;
   return t;
 }
 
 // Into at most `parts`, none of them empty.
 Tiling Split(Tiling t, int64_t parts) {
-  // Four rows of a tiled mask are one sector.
-  const int64_t even = RoundUp<int64_t>(CeilDiv(t.units, std::max<int64_t>(parts, 1)), 4);
-  t.chunk = std::min(std::max<int64_t>(even, t.step), kMostChunk);
-  t.parts = static_cast<int>(CeilDiv(t.units, t.chunk));
+  const int64_t steps = CeilDiv<int64_t>(t.units, t.step);
+  const int64_t most_steps = std::min(CeilDiv(steps, std::max<int64_t>(parts, 1)), kMostChunk / t.step);
+  t.chunk = static_cast<int>(most_steps * t.step);
+  t.parts = static_cast<int>(CeilDiv(steps, most_steps));
+  if (t.planar) {
+    t.first_short = t.parts;
+    t.missing = static_cast<int>(t.parts * int64_t{t.chunk} - t.units);
+  } else {
+    t.first_short = static_cast<int>((steps - 1) % t.parts + 1);
+    t.missing = static_cast<int>(steps * t.step - t.units);
+  }
+  t.final_part = t.first_short - 1;
+  t.per_spread = Divisor::Of(t.spread);
+  t.per_step = Divisor::Of(t.step);
   return t;
 }
-
-int64_t Steps(const Tiling& t) { return CeilDiv<int64_t>(t.chunk, t.step); }
 
 Tiling Slice(const Problem& p, uintptr_t alignment) {
   const int vector = ChooseVector(p, alignment);
@@ -99,18 +104,18 @@ class RingModel {
         slots_(std::min(shape_.slots, (device.shared_bytes - shape_.scratch_bytes - side_bytes_) /
                                           shape_.SlotBytes(item_bytes_))) {}
 
-  bool fits() const { return slots_ >= kLeastRingSlots; }
+  bool fits() const { return slots_ >= shape_.depth; }
 
   RingPlan Plan(const Tiling& t, int groups) const {
     const double bytes_per_step = 1.0 * groups * t.parts * kThreads * item_bytes_ * shape_.inputs;
     const int hints = Knob(shape_.side_slots ? "K_HINTZ" : "K_HINT", 3) + 16 * Knob("K_PF", 4);
     return {t, groups, slots_, static_cast<int>(l2_share_ * device_.l2_bytes / bytes_per_step),
-            slots_ * shape_.SlotBytes(item_bytes_) + side_bytes_, hints};
+            slots_ * shape_.SlotBytes(item_bytes_) + side_bytes_, hints, t.parts > Knob("K_DELEG", 8)};
   }
 
   double Cost(const RingPlan& plan) const {
     const Tiling& t = plan.tiling;
-    const auto steps = static_cast<double>(Steps(t));
+    const auto steps = static_cast<double>(t.StepsFor(t.chunk));
     const double reread = std::max(0.0, steps - slots_ - shape_.registers);
     const double from_l2 = std::min<double>(reread, plan.l2_items);
     const double moved = steps * transfers_ + (reread - from_l2 * (1 - l2_cost_)) * shape_.inputs;
@@ -141,7 +146,7 @@ int64_t MostParts(const Problem& p) {
   const int64_t values = ValuesPerChannel(p);
   const int64_t affordable = kTableBytes / (3 * int64_t{sizeof(double)} * p.channels);
   return std::max({std::min({CeilDiv<int64_t>(values, kWarps), int64_t{512}, affordable}),
-                   CeilDiv(values, kMostChunk), int64_t{1}});
+                   CeilDiv(values, kMostChunk / 2), int64_t{1}});
 }
 
 Tiling PlanSums(const Problem& p, uintptr_t alignment, const Device& device) {
@@ -164,7 +169,7 @@ std::optional<RingPlan> PlanRing(const Problem& p, bool backward, uintptr_t alig
   const RingModel model(p, backward, vector, device);
   const bool unmasked_side = backward && p.has_side_input && !KeepsMask(p);
   if (!device.runs_ring || !model.fits() || !p.training || vector < 4 || unmasked_side ||
-      ValuesPerChannel(p) > kMostChunk || Knob("K_NORING", 0)) {
+      ValuesPerChannel(p) > kMostChunk || p.channels > kMostChunk || Elements(p) > UINT32_MAX || Knob("K_NORING", 0)) {
     return std::nullopt;
   }
 

@@ -17,6 +17,22 @@ inline constexpr int kWarps = kThreads / kWarp;
 inline constexpr int kMostWidth = 64;  // Channels per slice.
 inline constexpr int kVectorBytes = 16;
 
+// Divides numbers below 2^31 by a multiply and a shift.
+struct Divisor {
+  static constexpr Divisor Of(uint32_t value) {
+    uint32_t shift = 31;
+    while ((uint64_t{1} << (shift - 31)) < value) ++shift;
+    return {static_cast<uint32_t>(CeilDiv<uint64_t>(uint64_t{1} << shift, value)), shift};
+  }
+
+  constexpr uint32_t Divide(uint32_t number) const {
+    return static_cast<uint32_t>(uint64_t{number} * reciprocal >> shift);
+  }
+
+  uint32_t reciprocal;
+  uint32_t shift;
+};
+
 struct Tiling {
   bool planar;  // An item holds values of one channel, and not one value of each of several.
   int vector;   // Elements per item.
@@ -26,18 +42,21 @@ struct Tiling {
   int parts;
   int64_t slices;
   int64_t units;  // Per channel.
-  int64_t chunk;  // Units per part.
-  // Planar: units per plane, capped, and its reciprocal for a multiply and a shift.
-  uint32_t plane_units;
-  uint32_t reciprocal;
-  uint32_t reciprocal_shift;
+  // Planar parts are runs of `chunk` units. Parts of rows take turns, a step each, so that the
+  // blocks sweep through memory together: those from `first_short` on have a step fewer.
+  int chunk;
+  int first_short;
+  int final_part;  // It has the channel's last unit, and lacks `missing` more.
+  int missing;
+  uint32_t plane_units;  // Planar: units per plane, capped.
+  Divisor per_plane;
+  Divisor per_spread;
+  Divisor per_step;
   // Whether a thread, or two neighbours, fill a byte of the ReLU mask. If not, it starts as zeros.
   bool fills_mask_bytes;
 
-  FBN_HOST_DEVICE int64_t UnitsIn(int part) const {
-    const int64_t rest = units - part * chunk;
-    return rest < chunk ? rest : chunk;
-  }
+  constexpr int UnitsIn(int part) const { return chunk - (part >= first_short ? step : 0) - (part == final_part ? missing : 0); }
+  constexpr int StepsFor(int count) const { return static_cast<int>(per_step.Divide(count + step - 1)); }
 };
 
 // What the one-kernel path keeps on chip, in items per thread.
@@ -45,6 +64,7 @@ struct RingShape {
   int slots;       // In shared memory, at most.
   int side_slots;  // For forward's side input, which is read once.
   int registers;
+  int depth;  // Loads in flight. More would only delay the first arithmetic, and every exchange.
   int inputs;  // Tensors in an item.
   bool has_mask;
   int scratch_bytes;  // Other shared memory.
@@ -54,13 +74,19 @@ struct RingShape {
   }
 };
 
+#ifndef REGB
+#define REGB 5
+#define REGF 12
+#endif
+#ifndef DEPB
+#define DEPB 4
+#define DEPF 8
+#endif
 // The slots fill Hopper's shared memory, and the registers what the arithmetic leaves free.
 constexpr RingShape RingShapeFor(bool backward, bool adds) {
-  if (backward) return {adds ? 12 : 13, 0, 5, 2, adds, 10 << 10};
-  return {adds ? 22 : 26, adds ? 4 : 0, adds ? 12 : 16, 1, false, 15 << 10};
+  if (backward) return {adds ? 12 : 13, 0, REGB, DEPB, 2, adds, 10 << 10};
+  return {adds ? 22 : 26, adds ? 4 : 0, adds ? REGF - 2 : REGF, DEPF, 1, false, 15 << 10};
 }
-
-inline constexpr int kLeastRingSlots = 4;
 
 struct RingPlan {
   Tiling tiling;
@@ -69,6 +95,7 @@ struct RingPlan {
   int l2_items;  // Of the items that a thread reads twice, how many L2 is asked to keep.
   int shared_bytes;
   int hints;
+  bool delegates;  // See exchange.cuh.
 };
 
 // The rows of the workspace's PartialTable. Depends on the problem alone.

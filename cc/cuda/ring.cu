@@ -7,6 +7,14 @@
 #include "cc/cuda/mask.cuh"
 #include "cc/cuda/ring.cuh"
 
+#ifdef TIMELINE  // TUNING
+__device__ unsigned long long g_stamps[132][32];
+extern "C" __attribute__((visibility("default"))) void fbn_stamps(void* out) { cudaMemcpyFromSymbol(out, g_stamps, sizeof(g_stamps)); void* a; cudaGetSymbolAddress(&a, g_stamps); cudaMemset(a, 0, sizeof(g_stamps)); }
+#define STAMP() if (threadIdx.x == 0 && stamp < 32) { unsigned long long now; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); g_stamps[blockIdx.y * gridDim.x + blockIdx.x][stamp++] = now; }
+#else
+#define STAMP()
+#endif
+
 namespace fbn::cuda {
 namespace {
 
@@ -42,17 +50,19 @@ struct RingForward {
     });
   }
 
-  static FBN_DEVICE auto Writer(const Problem& p, const Args& args, const Tiling& t, const Tile& tile,
-                                const SliceCoefficients<Real>& slice, CachePolicy policy) {
+  static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& t, const Tile& tile,
+                               const Math& math, Items& ring) {
     uint8_t* mask = kAdds ? MaskIn(p, args.reserve) : nullptr;
-    return [&, mask, policy, math = Math(tile, slice, kSlope)](int k, const auto& entry, const Item& side) {
-      typename Math::Values y;
-      const unsigned positive = math.Normalize(p, entry.item(0), kAdds, side, y);
-      if (tile.Has(k)) {
-        StoreWithPolicy(static_cast<typename Tile::T*>(args.y) + tile.Index(k), Item::Round(y), policy);
-      }
-      if (mask) WriteMask<Tile::kVector>(t, mask, tile.MaskBit(k), positive, tile.Has(k));
-    };
+    WithActivation(p, [&](auto activation) {
+      ring.SecondPass(tile, [&](int k, const auto& entry, const Item& side) {
+        typename Math::Values y;
+        const unsigned positive = math.Normalize(activation, entry.item(0), kAdds, side, y);
+        if (tile.Has(k)) StoreEvictFirst(static_cast<typename Tile::T*>(args.y) + tile.Index(k), Item::Round(y));
+        if (std::is_same_v<decltype(activation), Relu> && mask) {
+          WriteMask<Tile::kVector>(t, mask, tile.MaskBit(k), positive, tile.Has(k));
+        }
+      });
+    });
   }
 };
 
@@ -76,35 +86,48 @@ struct RingBackward {
     return {p, args, channel};
   }
 
-  static FBN_DEVICE void Gate(const Problem& p, const Math& math, const Tile& tile, int k,
-                              const typename Items::Entry& entry, Values& centered, Values& g) {
-    math.Center(entry.item(0), centered);
-    if (kAdds) return Math::GateByMask(entry.mask() >> (tile.MaskBit(k) & 31), entry.item(1), g);
-    math.Gate(p, centered, false, {}, entry.item(1), g);
+  // Calls pass(gate), where gate(k, entry, centered, g) computes the last two.
+  template <class Pass>
+  static FBN_DEVICE void WithGate(const Problem& p, const Math& math, const Tile& tile, const Pass& pass) {
+    const auto run = [&](auto activation) {
+      pass([&](int k, const typename Items::Entry& entry, Values& centered, Values& g) {
+        math.Center(entry.item(0), centered);
+        if (kAdds) return Math::GateByMask(entry.mask() >> (tile.MaskBit(k) & 31), entry.item(1), g);
+        math.Gate(activation, centered, false, {}, entry.item(1), g);
+      });
+    };
+    if constexpr (kAdds) {
+      run(Relu());
+    } else {
+      WithActivation(p, run);
+    }
   }
 
   template <class Sums>
   static FBN_DEVICE void Sum(const Problem& p, const Tile& tile,
                              const SliceCoefficients<Real>& slice, Items& ring, Sums& sums) {
-    const Math math(tile, slice, kSlope);
-    ring.FirstPass(tile, [&](int k, const auto& entry) {
-      Values centered, g;
-      Gate(p, math, tile, k, entry, centered, g);
-      sums.Add(g, centered, tile.Has(k));
+    WithGate(p, Math(tile, slice), tile, [&](const auto& gate) {
+      ring.FirstPass(tile, [&](int k, const auto& entry) {
+        Values centered, g;
+        gate(k, entry, centered, g);
+        sums.Add(g, centered, tile.Has(k));
+      });
     });
   }
 
-  static FBN_DEVICE auto Writer(const Problem& p, const Args& args, const Tiling& /*t*/, const Tile& tile,
-                                const SliceCoefficients<Real>& slice, CachePolicy policy) {
-    return [&, policy, math = Math(tile, slice, kCoefficients)](int k, const auto& entry, const Item& /*side*/) {
-      if (!tile.Has(k)) return;
-      Values centered, g, dx;
-      Gate(p, math, tile, k, entry, centered, g);
-      math.InputGradient(true, centered, g, dx);
-      using T = typename Tile::T;
-      StoreWithPolicy(static_cast<T*>(args.dx) + tile.Index(k), Item::Round(dx), policy);
-      if (kAdds && args.dz) StoreWithPolicy(static_cast<T*>(args.dz) + tile.Index(k), Item::Round(g), policy);
-    };
+  static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& /*t*/, const Tile& tile,
+                               const Math& math, Items& ring) {
+    using T = typename Tile::T;
+    WithGate(p, math, tile, [&](const auto& gate) {
+      ring.SecondPass(tile, [&](int k, const auto& entry, const Item& /*side*/) {
+        Values centered, g, dx;
+        gate(k, entry, centered, g);
+        math.InputGradient(true, centered, g, dx);
+        if (!tile.Has(k)) return;
+        StoreEvictFirst(static_cast<T*>(args.dx) + tile.Index(k), Item::Round(dx));
+        if (kAdds && args.dz) StoreEvictFirst(static_cast<T*>(args.dz) + tile.Index(k), Item::Round(g));
+      });
+    });
   }
 };
 
@@ -120,63 +143,85 @@ __global__ __launch_bounds__(kThreads, 1) void RingKernel(const Problem p,
   __shared__ SliceCoefficients<float> coefficients;
   static_assert(sizeof(scratch) + sizeof(coefficients) <= RingShapeFor(kBackward, false).scratch_bytes);
 
+  int stamp = 0;
+  STAMP();
   const Tiling& t = plan.tiling;
   const int part = blockIdx.y;
-  const Exchange exchange(p, t, workspace);
-  const auto team_channel = [&](int64_t slice) { return slice * t.width + TeamChannel(); };
-  const auto has_channel = [&](int64_t slice) {
-    return TeamChannel() < t.width && team_channel(slice) < p.channels;
+  const auto channels = static_cast<int>(p.channels);
+  const Exchange exchange(plan, part, workspace);
+  // Of channels counted within a slice.
+  const auto index = [&](int slice, int channel) { return slice * t.width + channel; };
+  const auto exists = [&](int slice, int channel) {
+    return channel < t.width && index(slice, channel) < channels;
   };
-  const auto load_channel = [&](int64_t slice) {
-    return Pass::LoadChannel(p, args, min(team_channel(slice), p.channels - 1));
+  const auto load_channel = [&](int slice, int channel) {
+    return Pass::LoadChannel(p, args, min(index(slice, channel), channels - 1));
   };
+  const int own = threadIdx.x;  // The channel whose coefficients this thread sets.
 
-  if (t.parts > 1 && TeamMember() == 0) {
-    for (int64_t slice = blockIdx.x; has_channel(slice); slice += plan.groups) {
-      exchange.Clear(part, team_channel(slice));
-    }
+  if (t.parts > 1) {
+    for (int slice = blockIdx.x; exists(slice, own); slice += plan.groups) exchange.Clear(index(slice, own));
   }
-  // The barrier completes while the first items arrive.
+  // These loads go first, or they would queue behind the items. So does the barrier's fence.
+  const auto first_channel = load_channel(blockIdx.x, own % kMostWidth);
   const auto grid = cooperative_groups::this_grid();
   cooperative_groups::grid_group::arrival_token arrival{};
   if (t.parts > 1) arrival = grid.barrier_arrive();
+  STAMP();
   auto ring = Pass::MakeRing(p, args, plan, StepsIn(t, part), slots);
+  ring.Start(Tile(p, t, blockIdx.x, part));
+  STAMP();
   if constexpr (kBackward) {
-    const auto channel = load_channel(blockIdx.x);
-    ring.Start(Tile(p, t, blockIdx.x, part));
-    if (TeamMember() == 0) coefficients.Set(TeamChannel(), channel.affine());
-  } else {
-    ring.Start(Tile(p, t, blockIdx.x, part));
+    if (own < kMostWidth) coefficients.Set(own, first_channel.affine());
+    __syncthreads();
   }
-  t.parts > 1 ? grid.barrier_wait(std::move(arrival)) : __syncthreads();
+  STAMP();
 
-  for (int64_t slice = blockIdx.x; slice < t.slices; slice += plan.groups) {
+  for (int slice = blockIdx.x; slice < t.slices; slice += plan.groups) {
     const bool has_next = slice + plan.groups < t.slices;
     const Tile tile(p, t, slice, part);
     Sums sums(t, tile, scratch);
     Pass::Sum(p, tile, coefficients, ring, sums);
+    STAMP();
 
-    auto channel = load_channel(slice);
-    const Tile next(p, t, slice + plan.groups, part);
-    ring.Turn(tile, next, has_next);
+    const int merged = exchange.MergedChannel();
+    const bool merges = exists(slice, merged);
+    auto channel = load_channel(slice, merged);
+    if (t.parts > 1 && slice == blockIdx.x) grid.barrier_wait(std::move(arrival));
     Partial total = sums.Finish();
-    if (t.parts > 1) {
-      total = exchange.Merge<SumsOf<kBackward>>(part, team_channel(slice), has_channel(slice), total);
+    if (t.parts > 1 && TeamMember() == 0 && exists(slice, TeamChannel())) {
+      exchange.Send(index(slice, TeamChannel()), total);
     }
-    const bool leads = TeamMember() == 0 && has_channel(slice);
-    if (leads) coefficients.Set(TeamChannel(), channel.Resolve(p, total));
+    STAMP();
+    ring.Turn(tile, Tile(p, t, slice + plan.groups, part));
+    if (t.parts > 1 && __any_sync(kAllLanes, merges)) {
+      total = exchange.Merge<SumsOf<kBackward>>(index(slice, merged), merges);
+    }
+    STAMP();
+    const bool leads = merges && exchange.Member() == 0;
+    using Resolved = decltype(channel.Resolve(p, total));
+    if (leads) {
+      const Resolved resolved = channel.Resolve(p, total);
+      exchange.delegates() ? exchange.Post(index(slice, merged), resolved) : coefficients.Set(merged, resolved);
+      if (exchange.delegates() || part == 0) channel.Store(p, args);
+    }
+    STAMP();
+    __syncwarp();
+    if (exchange.delegates() && exists(slice, own)) coefficients.Set(own, exchange.Collect<Resolved>(index(slice, own)));
     __syncthreads();
-    if (leads && part == 0) channel.Store(p, args);
+    STAMP();
 
-    const auto write = Pass::Writer(p, args, t, tile, coefficients, plan.hints & 2 ? CachePolicy::EvictFirst() : CachePolicy::Normal());
+    const typename Pass::Math math(tile, coefficients);
     if constexpr (kBackward) {
       if (has_next) {
         __syncthreads();
-        if (TeamMember() == 0) coefficients.Set(TeamChannel(), load_channel(slice + plan.groups).affine());
+        if (own < kMostWidth) coefficients.Set(own, load_channel(slice + plan.groups, own).affine());
       }
     }
-    ring.SecondPass(tile, next, has_next, write);
+    Pass::Write(p, args, t, tile, math, ring);
+    if (has_next) ring.Start(Tile(p, t, slice + plan.groups, part));
     if (kBackward && has_next) __syncthreads();
+    STAMP();
   }
 #endif
 }
@@ -193,7 +238,7 @@ template <class T>
 template <class Args>
 cudaError_t Ring<T>::Run(const Problem& p, const Args& args, const RingPlan& plan, double* partials,
                          cudaStream_t stream) {
-  return WithTile<T, false>(plan.tiling, [&](auto tile) {
+  return WithTile<T, uint32_t, false>(plan.tiling, [&](auto tile) {
     using Tile = typename decltype(tile)::type;
     const void* kernel = p.has_side_input ? Kernel<Tile, true, Args>() : Kernel<Tile, false, Args>();
     // The same size for every call of this kernel on this GPU, so threads cannot disagree.

@@ -1,8 +1,8 @@
 // A thread's private queue of items, which keeps as many as it can on chip between the two passes.
 //
-// Items stream through a ring of slots in shared memory. The first pass leaves the first few in
-// registers and the last ones in the ring. The second pass walks back, and refills each slot that
-// it frees: with an earlier item, or at the end with the next slice's first ones.
+// Item k goes through slot k % slots of a ring in shared memory. The first pass leaves the first
+// few items in registers, and the last ones in the ring. The second pass walks back, and refills
+// each slot that it frees with the earlier item that belongs there.
 #pragma once
 
 #include "cc/cuda/async_memory.cuh"
@@ -14,7 +14,7 @@ namespace fbn::cuda {
 template <class Tile, bool kBackward, bool kAdds>
 class ItemRing {
   static constexpr RingShape kShape = RingShapeFor(kBackward, kAdds);
-  static constexpr int kSlots = kShape.slots;
+  static constexpr int kDepth = kShape.depth;
   static constexpr int kSideSlots = kShape.side_slots;
   static constexpr int kKept = kShape.registers;
   static constexpr int kInputs = kShape.inputs;
@@ -47,47 +47,52 @@ class ItemRing {
                       const void* second, const uint8_t* mask)
       : plan_(plan),
         steps_(steps),
+        first_in_l2_(max(kKept, steps - plan.slots - plan.l2_items)),
+        in_l2_(max(steps - plan.slots - first_in_l2_, 0)),
         x_(static_cast<const T*>(x)),
         second_(static_cast<const T*>(second)),
         mask_(reinterpret_cast<const uint32_t*>(mask)),
-        base_(SharedAddress(shared) + threadIdx.x * kItemBytes),
-        slot_(ZeroPerThread()) {}
+        base_(SharedAddress(shared) + threadIdx.x * kItemBytes) {}
 
-  FBN_DEVICE void Start(const Tile& tile) { FillFrom(tile, 0); }
+  FBN_DEVICE void Start(const Tile& tile) const {
+    FBN_UNROLLED(k, kDepth) {
+      FirstFill(tile, k, k * kSlotBytes + ZeroPerThread());
+      CommitCopies();
+    }
+  }
 
   // Calls use(k, entry) for each step, in order. An entry that the tile lacks holds garbage.
   template <class Use>
   FBN_DEVICE void FirstPass(const Tile& tile, const Use& use) {
+    slot_ = ZeroPerThread() - kSlotBytes;
+    int ahead = slot_ + kDepth * kSlotBytes;
 #pragma unroll 1
     for (int k = 0; k < steps_; ++k) {
-      AwaitSlot();
+      slot_ = After(slot_);
+      ahead = After(ahead);
+      AwaitCopies<kDepth - 1>();
       const Entry entry = Read();
-      if (k + plan_.slots < steps_) {
-        if (k < kKept) kept_.Put(k, entry);
-        Fill(tile, k + plan_.slots, FirstPolicy(k + plan_.slots));
-      }
-      Advance();
+      FirstFill(tile, k + kDepth, ahead);
+      CommitCopies();
+      if (k < min(kKept, steps_ - plan_.slots)) kept_.Put(k, entry);
       use(k, entry);
     }
   }
 
-  // Between the passes. Keeps memory busy while the blocks exchange their sums.
-  FBN_DEVICE void Turn(const Tile& tile, const Tile& next, bool has_next) {
-    direction_ = -direction_;
-    Rotate();
+  // Between the passes: gives memory work for the time that the blocks exchange their sums.
+  FBN_DEVICE void Turn(const Tile& tile, const Tile& next) const {
     FBN_UNROLLED(i, kSideSlots) {
       FillSide(tile, steps_ - 1 - i);
       CommitCopies();
     }
-    const int uncached = steps_ - plan_.slots - plan_.l2_items;
 #pragma unroll 1
     for (int i = 0; i < plan_.hints >> 4; ++i) {
       if (kSideSlots) {
         const int k = steps_ - 1 - kSideSlots - i;
         if (k >= 0 && tile.Has(k)) PrefetchToL2(second_ + tile.Index(k));
-      } else if (uncached - 1 - i >= kKept) {
-        Prefetch(tile, uncached - 1 - i);
-      } else if (has_next) {
+      } else if (first_in_l2_ - 1 - i >= kKept) {
+        Prefetch(tile, first_in_l2_ - 1 - i);
+      } else {
         Prefetch(next, i);
       }
     }
@@ -95,57 +100,38 @@ class ItemRing {
 
   // Calls use(k, entry, forward's side input) for each step, last first.
   template <class Use>
-  FBN_DEVICE void SecondPass(const Tile& tile, const Tile& next, bool has_next, const Use& use) {
-    int ahead = 0;
+  FBN_DEVICE void SecondPass(const Tile& tile, const Use& use) {
 #pragma unroll 1
     for (int k = steps_ - 1; k >= 0; --k) {
+      AwaitCopies<(kSideSlots ? kSideSlots : kDepth) - 1>();
+      const Entry entry = Read();
       Item side{};
       if constexpr (kSideSlots > 0) {
-        AwaitCopies<kSideSlots - 1>();
         side = SharedAt<Item>(SideSlot(k));
         FillSide(tile, k - kSideSlots);
-      } else {
-        AwaitSlot();
       }
-      const Entry entry = Read();
       const int earlier = k - plan_.slots;
-      if (earlier >= kKept) {
-        Fill(tile, earlier, Once());
-      } else if (earlier >= 0) {
-        Write(kept_.Get(earlier));
-      } else if (has_next) {
-        Fill(next, ahead, FirstPolicy(ahead));
-        ++ahead;
-      }
-      Advance();
+      if (static_cast<unsigned>(earlier) < kKept) Write(kept_.Get(earlier));
+      if (earlier >= kKept && tile.Has(earlier)) Fill<true>(tile, earlier, slot_);
+      CommitCopies();
+      slot_ = (slot_ == 0 ? plan_.slots * kSlotBytes : slot_) - kSlotBytes;
       use(k, entry, side);
     }
-    if (has_next) FillFrom(next, ahead);
   }
-
-  FBN_DEVICE CachePolicy Once() const { return plan_.hints & 1 ? CachePolicy::EvictFirst() : CachePolicy::Normal(); }
 
  private:
-  FBN_DEVICE void FillFrom(const Tile& tile, int first) {
-#pragma unroll 1
-    for (int k = first; k < plan_.slots; ++k) {
-      Fill(tile, k, FirstPolicy(k));
-      Advance();
-    }
-  }
-
-  // L2 is left to the last of the items that are read twice.
-  FBN_DEVICE CachePolicy FirstPolicy(int k) const {
-    const int end = steps_ - plan_.slots;
-    return k >= max(kKept, end - plan_.l2_items) && k < end ? CachePolicy::Normal() : Once();
-  }
-
-  FBN_DEVICE void Fill(const Tile& tile, int k, CachePolicy policy) const {
+  // For the first pass. L2 is left to the last of the items that are read twice.
+  FBN_DEVICE void FirstFill(const Tile& tile, int k, int slot) const {
     if (!tile.Has(k)) return;
-    const int64_t index = tile.Index(k);
-    CopyAsync<kItemBytes>(base_ + slot_, x_ + index, policy);
-    if (kBackward) CopyAsync<kItemBytes>(base_ + slot_ + kTensorBytes, second_ + index, policy);
-    if (kHasMask) CopyWordAsync(MaskSlot(), mask_ + (tile.MaskBit(k) >> 5));
+    static_cast<unsigned>(k - first_in_l2_) < in_l2_ ? Fill<false>(tile, k, slot) : Fill<true>(tile, k, slot);
+  }
+
+  template <bool kLastUse>
+  FBN_DEVICE void Fill(const Tile& tile, int k, int slot) const {
+    const auto index = tile.Index(k);
+    CopyAsync<kItemBytes, kLastUse>(base_ + slot, x_ + index);
+    if (kBackward) CopyAsync<kItemBytes, kLastUse>(base_ + slot + kTensorBytes, second_ + index);
+    if (kHasMask) CopyAsync<4, false>(MaskSlot(slot), mask_ + (tile.MaskBit(k) >> 5));
   }
 
   FBN_DEVICE void Prefetch(const Tile& tile, int k) const {
@@ -155,7 +141,7 @@ class ItemRing {
   }
 
   FBN_DEVICE void FillSide(const Tile& tile, int k) const {
-    if (k >= 0 && tile.Has(k)) CopyAsync<kItemBytes>(SideSlot(k), second_ + tile.Index(k), Once());
+    if (k >= 0 && tile.Has(k)) CopyAsync<kItemBytes, true>(SideSlot(k), second_ + tile.Index(k));
   }
 
   FBN_DEVICE Entry Read() const {
@@ -164,48 +150,36 @@ class ItemRing {
       const Item item = SharedAt<Item>(base_ + slot_ + input * kTensorBytes);
       memcpy(entry.words + input * Entry::kItemWords, &item, kItemBytes);
     }
-    if (kHasMask) entry.words[Entry::kWords - 1] = SharedAt<uint32_t>(MaskSlot());
+    if (kHasMask) entry.words[Entry::kWords - 1] = SharedAt<uint32_t>(MaskSlot(slot_));
     return entry;
   }
 
   FBN_DEVICE void Write(const Entry& entry) const {
     FBN_UNROLLED(input, kInputs) SharedAt<Item>(base_ + slot_ + input * kTensorBytes) = entry.item(input);
-    if (kHasMask) SharedAt<uint32_t>(MaskSlot()) = entry.mask();
+    if (kHasMask) SharedAt<uint32_t>(MaskSlot(slot_)) = entry.mask();
   }
 
-  FBN_DEVICE unsigned MaskSlot() const {
-    return base_ + slot_ + kInputs * kTensorBytes - threadIdx.x * (kItemBytes - 4);
+  FBN_DEVICE int After(int slot) const {
+    return slot + kSlotBytes == plan_.slots * kSlotBytes ? 0 : slot + kSlotBytes;
+  }
+
+  FBN_DEVICE unsigned MaskSlot(int slot) const {
+    return base_ + slot + kInputs * kTensorBytes - threadIdx.x * (kItemBytes - 4);
   }
 
   FBN_DEVICE unsigned SideSlot(int k) const {
-    return base_ + plan_.slots * kSlotBytes + ((k + ZeroPerThread()) & (kSideSlots - 1)) * kTensorBytes;
-  }
-
-  // Each step commits once, so this slot's copy is `slots` commits old. The count must be a
-  // constant; a GPU with fewer slots waits for more than it needs.
-  FBN_DEVICE void AwaitSlot() const {
-    plan_.slots == kSlots ? AwaitCopies<kSlots - 1>() : AwaitCopies<kLeastRingSlots - 1>();
-  }
-
-  FBN_DEVICE void Advance() {
-    CommitCopies();
-    Rotate();
-  }
-
-  FBN_DEVICE void Rotate() {
-    const int end = plan_.slots * kSlotBytes;
-    slot_ += direction_;
-    slot_ = slot_ == end ? 0 : slot_ < 0 ? end - kSlotBytes : slot_;
+    return base_ + (plan_.slots + ((k + ZeroPerThread()) & (kSideSlots - 1))) * kSlotBytes;
   }
 
   const RingPlan& plan_;
   int steps_;
+  int first_in_l2_;
+  unsigned in_l2_;
   const T* x_;
   const T* second_;
   const uint32_t* mask_;
   unsigned base_;
-  int slot_;  // In bytes.
-  int direction_ = kSlotBytes;
+  int slot_;  // Of the current item, in bytes.
   RegisterFile<Entry, kKept> kept_;
 };
 

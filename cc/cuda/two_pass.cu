@@ -34,7 +34,7 @@ FBN_DEVICE ItemArithmetic<Tile> LoadArithmetic(const Problem& p, const Args& arg
     }
   }
   __syncthreads();
-  return {tile, slice, kUsed};
+  return {tile, slice};
 }
 
 template <class Item, class Real, int kVector>
@@ -67,7 +67,7 @@ struct BackwardItem {
                        typename Math::Values& centered, typename Math::Values& g) const {
     math.Center(x, centered);
     if (KeepsMask(p)) return Math::GateByMask(mask >> (mask_bit & 7), dy, g);
-    math.Gate(p, centered, RereadsSideInput(p), side, dy, g);
+    WithActivation(p, [&](auto activation) { math.Gate(activation, centered, RereadsSideInput(p), side, dy, g); });
   }
 
   Item x;
@@ -134,7 +134,8 @@ __global__ __launch_bounds__(kThreads, 2) void NormalizeKernel(
       },
       [&](int k, const Inputs& inputs) {
         typename Math::Values y;
-        const unsigned positive = math.Normalize(p, inputs.x, kAdds, inputs.side, y);
+        unsigned positive;
+        WithActivation(p, [&](auto activation) { positive = math.Normalize(activation, inputs.x, kAdds, inputs.side, y); });
         if (tile.Has(k)) StoreBlendedItem<Item>(y, args.blend, blends, args.y, tile.Index(k));
         if (mask) WriteMask<Tile::kVector>(t, mask, tile.MaskBit(k), positive, tile.Has(k));
       });
@@ -169,7 +170,7 @@ template <class T>
 template <class Args>
 cudaError_t TwoPass<T>::Sums(const Problem& p, const Args& args, const Tiling& tiling,
                              double* partials, cudaStream_t stream) {
-  return WithTile<T, true>(tiling, [&](auto tile) {
+  return WithTile<T, int64_t, true>(tiling, [&](auto tile) {
     using Tile = typename decltype(tile)::type;
     SumsKernel<Tile><<<Grid(tiling), kThreads, 0, stream>>>(p, args, tiling, partials);
     return cudaGetLastError();
@@ -181,7 +182,7 @@ template <class Args>
 cudaError_t TwoPass<T>::Elementwise(const Problem& p, const Args& args, const Tiling& tiling,
                                     const void* coefficients, cudaStream_t stream) {
   const auto* values = static_cast<const RealOf<T>*>(coefficients);
-  return WithTile<T, true>(tiling, [&](auto tile) {
+  return WithTile<T, int64_t, true>(tiling, [&](auto tile) {
     using Tile = typename decltype(tile)::type;
     if constexpr (kIsBackward<Args>) {
       InputGradientKernel<Tile>

@@ -1,0 +1,66 @@
+"""Run in new processes: a strategy must be made before TensorFlow's first op."""
+
+import numpy as np
+import tensorflow as tf
+
+import tf_fused_bn
+from tests.support import assert_close, random_inputs
+from tf_fused_bn._keras import keras
+
+
+def _step(layer, x, side, dy, second_order):
+    with tf.GradientTape() as outer:
+        outer.watch(x)
+        with tf.GradientTape() as tape:
+            tape.watch([x, side])
+            y = layer([x, side], training=True)
+        dx, dz, *parameters = tape.gradient(y, [x, side, *layer.trainable_weights], dy)
+        penalty = tf.reduce_sum(dx**2)
+    return [y, dx, dz] + ([outer.gradient(penalty, x)] if second_order else []), parameters
+
+
+def compare_with_one_device(strategy, split, activation, compiled, offset=0.0, second_order=False):
+    inputs = random_inputs((7, 3, 5), add=True)
+    tensors = inputs["x"] + offset, inputs["side_input"], tf.cos(inputs["x"])
+    settings = dict(activation=activation, momentum=0.5, bessel=True, synchronized=True)
+    single = tf_fused_bn.FusedBatchNormalization(**settings)
+    wanted, wanted_parameters = _step(single, *tensors, second_order)
+    with strategy.scope():
+        layer = tf_fused_bn.FusedBatchNormalization(**settings)
+        layer.build(tensors[0].shape)
+
+    def share(context):
+        return [t[:split] if context.replica_id_in_sync_group == 0 else t[split:] for t in tensors]
+
+    def run(shares):
+        found, parameters = strategy.run(lambda given: _step(layer, *given, second_order), (shares,))
+        return [strategy.gather(f, 0) for f in found], strategy.reduce("SUM", parameters, None)
+
+    found, parameters = (tf.function(run) if compiled else run)(strategy.experimental_distribute_values_from_function(share))
+    for a, b in zip(found + parameters + layer.get_weights(), wanted + wanted_parameters + single.get_weights(), strict=True):
+        assert_close(a, b, 1e-5)
+
+
+def check_all(strategy):
+    compare_with_one_device(strategy, 1, "relu", compiled=True, offset=1e6)
+    compare_with_one_device(strategy, 0, "silu", compiled=True)
+    compare_with_one_device(strategy, 7, None, compiled=False)
+    compare_with_one_device(strategy, 3, "relu", compiled=True, second_order=True)
+
+
+def check_fit(strategy):
+    def build():
+        keras.utils.set_random_seed(0)
+        norm = keras.layers.BatchNormalization(synchronized=True, momentum=0.5)
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), norm, keras.layers.ReLU()])
+        model.compile("sgd", "mse")
+        return model
+
+    x = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
+    single = build()
+    with strategy.scope():
+        distributed = build()
+    for model in (single, tf_fused_bn.fuse(distributed)):
+        model.fit(x, np.ones((16, 4)), batch_size=8, epochs=2, shuffle=False, verbose=0)
+    for a, b in zip(distributed.get_weights(), single.get_weights(), strict=True):
+        assert_close(a, b, 1e-5, 1)

@@ -1,0 +1,135 @@
+"""The float64 reference in plain TensorFlow ops, and helpers around it."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+import tf_fused_bn
+
+ROOT = Path(__file__).parent.parent
+DTYPES = ["float16", "bfloat16", "float32", "float64"]
+# In the 2-norm. For 16 bits, one rounding of the result.
+TOLERANCE = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 1e-5, "float64": 1e-12}
+ACTIVATIONS = {
+    None: tf.identity,
+    "relu": tf.nn.relu,
+    "relu6": tf.nn.relu6,
+    "leaky_relu": lambda v: tf.maximum(v, 0.2 * v),
+    "silu": lambda v: v / (1 + tf.exp(-v)),
+    "hard_silu": lambda v: v * tf.clip_by_value(v / 6 + 0.5, 0, 1),
+}
+KINKS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "hard_silu": [-3, 3]}
+
+
+def wide(tensor):
+    return np.asarray(tf.cast(tensor, tf.float64))
+
+
+def assert_close(actual, wanted, tolerance, size=0.0, name=""):
+    """In the 2-norm, relative to `wanted`, or to `size` where it may cancel to less."""
+    actual, wanted = wide(actual), wide(wanted)
+    assert actual.shape == wanted.shape, name
+    error, allowed = np.linalg.norm(actual - wanted), tolerance * max(np.linalg.norm(wanted), size)
+    assert error <= allowed, f"{name} errs by {error:.3g}; {allowed:.3g} is allowed"
+
+
+def reference(x, scale=None, offset=None, mean=None, variance=None, side_input=None, *,
+              axis=-1, is_training=True, activation=None, epsilon=1e-3):
+    """y, and the statistics that it used."""
+    axes = [a % x.shape.rank for a in np.ravel(axis)]
+    others = [a for a in range(x.shape.rank) if a not in axes]
+
+    def spread(vector):
+        return tf.reshape(vector, [x.shape[a] if a in axes else 1 for a in range(x.shape.rank)])
+
+    if is_training:
+        mean = tf.reduce_mean(x, others)
+        variance = tf.reduce_mean(tf.square(x - spread(mean)), others)
+    y = (x - spread(mean)) / tf.sqrt(spread(variance) + epsilon)
+    y = y if scale is None else y * spread(scale)
+    y = y if offset is None else y + spread(offset)
+    y = y if side_input is None else y + side_input
+    return ACTIVATIONS[activation](y), mean, variance
+
+
+def random_inputs(shape, axis=-1, dtype="float32", add=False, seed=0):
+    rng = np.random.default_rng(seed)
+    vector = [shape[a] for a in sorted(a % len(shape) for a in np.ravel(axis))]
+    real = "float64" if dtype == "float64" else "float32"
+    inputs = {
+        "x": tf.cast(rng.normal(1, 2, shape), dtype),
+        "scale": tf.cast(rng.uniform(0.5, 3, vector), real),
+        "offset": tf.cast(rng.normal(size=vector), real),
+        "mean": tf.cast(rng.normal(1, 1, vector), real),
+        "variance": tf.cast(rng.uniform(1, 5, vector), real),
+    }
+    if add:
+        inputs["side_input"] = tf.cast(rng.normal(size=shape), dtype)
+    return inputs
+
+
+def with_gradients(function):
+    def run(inputs, dy):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            results = function(inputs)
+        return results, tape.gradient(results[0], inputs, dy)
+
+    return run
+
+
+RUNNERS = {
+    "eager": lambda function: function,
+    "graph": lambda function: tf.function(function, autograph=False),
+    "xla": lambda function: tf.function(function, autograph=False, jit_compile=True),
+}
+
+
+def check_against_reference(inputs, runner="eager", **options):
+    """Values, running statistics and every gradient."""
+    dtype, real = inputs["x"].dtype.name, inputs["mean"].dtype.name
+    exact = {name: tf.cast(value, tf.float64) for name, value in inputs.items()}
+    dy = np.random.default_rng(1).normal(0.25, 1, inputs["x"].shape)
+    before = wide(reference(**exact, **{**options, "activation": None})[0])
+    for kink in KINKS.get(options.get("activation"), []):  # Rounding may pick either side.
+        dy *= abs(before - kink) > 1e-4
+    dy = tf.cast(dy, dtype)
+
+    def ours(given):
+        given = {"scale": None, "offset": None, **given}
+        return tf_fused_bn.fused_batch_norm(**given, **options, exponential_avg_factor=0.25)
+
+    (y, *running), gradients = RUNNERS[runner](with_gradients(ours))(inputs, dy)
+    (wanted_y, mean, variance), wanted = with_gradients(lambda given: reference(**given, **options))(exact, tf.cast(dy, tf.float64))
+    assert y.dtype == dtype
+    # An activation can leave far less than the terms whose rounding it passes on.
+    assert_close(y, wanted_y, TOLERANCE[dtype], 0.1 * np.linalg.norm(before), "y")
+    gain = wide(exact.get("scale", 1.0) / tf.sqrt(variance + options.get("epsilon", 1e-3)))
+    size = np.linalg.norm(wide(dy))
+    for name, gradient in gradients.items():
+        if wanted[name] is None:
+            assert gradient is None, name
+            continue
+        terms = size * np.sqrt(np.mean(gain**2)) if name in ("x", "mean", "variance") else size
+        assert_close(gradient, wanted[name], TOLERANCE[gradient.dtype.name], terms, name)
+    if options.get("is_training", True):
+        count = y.shape.num_elements() // mean.shape.num_elements()
+        mean = 0.75 * exact["mean"] + 0.25 * mean
+        variance = 0.75 * exact["variance"] + 0.25 * variance * (count / max(count - 1, 1))
+    assert_close(running[0], mean, TOLERANCE[real], 1, "running mean")
+    assert_close(running[1], variance, TOLERANCE[real], name="running variance")
+
+
+def run_python(code, *arguments, **environment):
+    """In a new process. Returns what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        cwd=ROOT, env={**os.environ, **environment}, capture_output=True, text=True, timeout=600,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr

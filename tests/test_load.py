@@ -1,0 +1,71 @@
+"""Repeatable bits, many callers, and long runs."""
+
+import os
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_fused_bn
+from tests.support import run_python
+
+
+def test_same_bits_on_any_pool_with_many_callers():
+    code = """
+        import concurrent.futures, hashlib, sys, tensorflow as tf
+        tf.config.threading.set_intra_op_parallelism_threads(int(sys.argv[1]))
+        tf.config.threading.set_inter_op_parallelism_threads(4)
+        tf.config.experimental.enable_op_determinism()
+        import tf_fused_bn
+        from tests.support import RUNNERS, random_inputs, with_gradients
+
+        inputs = {axis: random_inputs((16, 24, 30, 40), axis, add=True) for axis in (1, 3)}
+        def step(axis):
+            norm = lambda given: tf_fused_bn.fused_batch_norm(**given, axis=axis, activation="relu")
+            return with_gradients(norm)(inputs[axis], inputs[axis]["x"])
+        def digest(function):
+            return hashlib.sha256(b"".join(t.numpy().tobytes() for t in tf.nest.flatten(function()))).hexdigest()
+        functions = [runner(lambda: [step(1), step(3)]) for runner in RUNNERS.values()]
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            print("digests", *set(pool.map(digest, functions * 8)))
+    """
+    found = [[line for line in run_python(code, threads).splitlines() if line.startswith("digests")] for threads in (1, 2, 7)]
+    assert len(found[0][0].split()) == 2 and found[0] == found[1] == found[2]
+
+
+def resident_megabytes():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def test_changing_shapes_do_not_grow_memory():
+    @tf.function
+    def run(first, count):
+        total = 0.0
+        for i in tf.range(first, first + count):
+            x = tf.ones([i % 317 + 1, i // 317 % 97 + 1])
+            y = tf_fused_bn.fused_batch_norm(x, None, None, side_input=x, activation="relu")[0]
+            total += tf.gradients(y, x)[0][0, 0]
+        return total
+
+    run(tf.constant(0), tf.constant(5_000))
+    before = resident_megabytes()
+    assert run(tf.constant(5_000), tf.constant(50_000)) == 50_000  # Two calls each.
+    assert resident_megabytes() - before < 5
+
+
+@pytest.mark.skipif(not os.environ.get("FUSED_BN_TEST_HUGE"), reason="needs 14 GB: set FUSED_BN_TEST_HUGE=1")
+@pytest.mark.parametrize("axis", [0, 1])
+def test_past_two_to_the_31_elements(axis):
+    count = (2**31 + 4096) // 8
+    pattern = tf.constant([[1], [2], [3], [4]] * np.ones(8), "float16")
+    x = tf.tile(pattern, [count // 4, 1]) if axis else tf.tile(tf.transpose(pattern), [1, count // 4])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf_fused_bn.fused_batch_norm(x, None, None, axis=axis, activation="relu")[0]
+    dx = tape.gradient(y, x, x)
+    for tensor, wanted in ((y, [0, 0, 0.447035, 1.341104]), (dx, [0.445606, -0.894417, 0.446689, 0.002117])):
+        rows = tf.reshape(tensor, [-1, 32 if axis else 4])
+        for end in (0, rows.shape[0] - 1):
+            found = np.asarray(rows)[end]
+            np.testing.assert_allclose(found[::8] if axis else found, wanted, atol=1e-3)

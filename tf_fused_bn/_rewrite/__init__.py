@@ -1,0 +1,6 @@
+"""`fuse` and `unfuse`: copies of a model that share its variables and its other layers."""
+
+from tf_fused_bn._rewrite.fusing import fuse
+from tf_fused_bn._rewrite.unfusing import unfuse
+
+__all__ = ["fuse", "unfuse"]

@@ -1,0 +1,30 @@
+"""Builds the libraries and puts them in a package folder. `python -m tools.install` is in place."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from tools import bazel, locate
+
+_LIBRARIES = ("cc/libfused_bn.so", "cc/tf/libfused_bn_ops.so")
+
+
+def build_into(package: Path) -> None:
+    if bazel.run("build", ["//:libraries"]) != 0:
+        sys.exit("The Bazel build failed: see its messages above.")
+    (package / "include").mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(bazel.ROOT / "cc/api/fused_bn.h", package / "include/fused_bn.h")
+    for library in _LIBRARIES:
+        target = package / Path(library).name
+        target.unlink(missing_ok=True)  # A running process may have the old file mapped.
+        shutil.copyfile(bazel.ROOT / "bazel-bin" / library, target)
+    info = {
+        "tensorflow": bazel.tensorflow_distribution().version,
+        "cuda_archs": [] if bazel.cpu_only() else locate.cuda_archs(),
+    }
+    (package / "_build_info.json").write_text(json.dumps(info) + "\n")
+
+
+if __name__ == "__main__":
+    build_into(bazel.ROOT / "tf_fused_bn")
