@@ -5,6 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from benchbn import capi, inputs, memory
 from benchbn.memory import Array, Device
 from benchbn.problems import Problem
@@ -63,7 +65,9 @@ def _largest(values: Array) -> float:
 
 class _Trial:
     def __init__(self, name: str, device: Device, problem: Problem, seed: int) -> None:
-        self.exact, self.problem, self.xp = name == "exact", problem, device.xp
+        self.exact, self.problem = name == "exact", problem
+        # A GPU computes a small reference more slowly than the host.
+        self.xp = device.xp if math.prod(problem.shape) > 2**18 else np
         self.native = device.backend != "cudnn"
         self.keeps_mask = problem.training and problem.add and problem.activation == "relu"
         usage = CHECKS[name]
@@ -81,7 +85,7 @@ class _Trial:
     def put(self, name: str, values: Array) -> Array:
         """Returns the values as rounded."""
         self.buffers[name].write(values)
-        return self.buffers[name].read()
+        return self.buffers[name].read(self.xp)
 
     def blend_of(self, name: str) -> tuple[float, float]:
         is_parameter = name in ("dscale", "doffset")
@@ -102,7 +106,7 @@ class _Trial:
         """`size` is the norm of the terms, where the result may cancel to less."""
         if name not in self.buffers:
             return
-        error = self.buffers[name].read() - wanted
+        error = self.buffers[name].read(self.xp) - wanted
         if self.exact and name in ("saved_mean", "running_mean", "doffset", "dz"):
             found, allowed = _largest(error), 0.0
         elif self.exact and name == "running_variance":
@@ -144,7 +148,7 @@ class _Trial:
         if inner == 1 and channels % 64 == 0:
             v = v.reshape(outer, channels // 64, 64).transpose(1, 0, 2)
         v = v.ravel()
-        mask = self.buffers["reserve"].array[8 * channels :]
+        mask = self.buffers["reserve"].stored(self.xp)[8 * channels :]
         bits = (mask[:, None] >> self.xp.arange(8, dtype="uint8") & 1).ravel()
         if wrong := int(((bits[: v.size] != (v > 0)) & (abs(v) > 1e-4)).sum()):
             yield f"{wrong} bits of the ReLU mask are wrong"
@@ -172,7 +176,7 @@ class _Trial:
             if not buffer.guards_are_intact():
                 yield f"the guard bytes around {name} were overwritten"
             if name in self.given and name not in ("dy", *overwritten):
-                if (buffer.array != memory.encode(self.given[name], buffer.dtype)).any():
+                if (buffer.stored(self.xp) != memory.encode(self.given[name], buffer.dtype)).any():
                     yield f"the input {name} was changed"
 
 

@@ -75,7 +75,7 @@ class Buffer:
     """An array that starts dirty, `shift` elements past an aligned address."""
 
     def __init__(self, device: Device, shape: tuple[int, ...], dtype: str, shift: int = 0) -> None:
-        self.dtype = dtype
+        self.dtype, self._xp = dtype, device.xp
         self.size = math.prod(shape) * ELEMENT_BYTES[dtype]
         self._raw = device.xp.full(self.size + 3 * _GUARD_BYTES, _DIRT, "uint8")
         base = self._raw.data.ptr if device.is_gpu else self._raw.ctypes.data
@@ -85,11 +85,15 @@ class Buffer:
         self.array = inside.view(_STORAGE[dtype]).reshape(shape)
 
     def write(self, values: Array) -> None:
-        self.array[...] = encode(values, self.dtype)
+        self.array[...] = self._xp.asarray(encode(values, self.dtype))
 
-    def read(self) -> Array:
-        return decode(self.array, self.dtype)
+    def stored(self, xp: Any = np) -> Array:
+        """The elements as they are stored, in an array of `xp`."""
+        return self.array if xp is self._xp else self.array.get()
+
+    def read(self, xp: Any = np) -> Array:
+        return decode(self.stored(xp), self.dtype)
 
     def guards_are_intact(self) -> bool:
         guards = self._raw[: self._start], self._raw[self._start + self.size :]
-        return all(bool((guard == _DIRT).all()) for guard in guards)
+        return all(set(guard.tobytes()) == {_DIRT} for guard in guards)

@@ -20,7 +20,7 @@ ACTIVATIONS = {
     "relu": tf.nn.relu,
     "relu6": tf.nn.relu6,
     "leaky_relu": lambda v: tf.maximum(v, 0.2 * v),
-    "silu": lambda v: v / (1 + tf.exp(-v)),
+    "silu": lambda v: v * tf.sigmoid(v),
     "hard_silu": lambda v: v * tf.clip_by_value(v / 6 + 0.5, 0, 1),
 }
 KINKS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "hard_silu": [-3, 3]}

@@ -70,7 +70,7 @@ def test_spellings(tail, wanted, tmp_path):
 @pytest.mark.skipif(IS_LEGACY, reason="tf_keras lacks them")
 @pytest.mark.parametrize("name", ["hard_silu", "hard_swish", "relu6", "leaky_relu", "silu"])
 def test_keras_3_activations(name):
-    for function in (getattr(keras.activations, name), L.Activation(name)):
+    for function in (getattr(keras.ops if "hard" in name else keras.activations, name), L.Activation(name)):
         assert pattern(check_fuse(around(lambda y, _, f=function: f(y))))[0] == name.replace("swish", "silu")
 
 
@@ -131,7 +131,7 @@ def test_unfreezing_the_original_backbone():
 def test_compile_settings_and_optimizer_state_carry_over(tmp_path):
     models = [residual_network(), residual_network()]
     models[1].set_weights(models[0].get_weights())
-    x, target = batch_for(models[0]), {"head": np.ones((8, 2), "float32")}
+    x, target = batch_for(models[0]), np.ones((8, 2), "float32")
     for model in models:
         model.compile(keras.optimizers.SGD(0.05, momentum=0.9), {"head": "mse"}, metrics=["mae"])
         model.train_on_batch(x, target)

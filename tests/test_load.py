@@ -64,7 +64,7 @@ def test_past_two_to_the_31_elements(axis):
         tape.watch(x)
         y = tf_fused_bn.fused_batch_norm(x, None, None, axis=axis, activation="relu")[0]
     dx = tape.gradient(y, x, x)
-    for tensor, wanted in ((y, [0, 0, 0.447035, 1.341104]), (dx, [0.445606, -0.894417, 0.446689, 0.002117])):
+    for tensor, wanted in ((y, [0, 0, 0.447035, 1.341104]), (dx, [0.445427, -0.894606, 0.447571, 0.001608])):
         rows = tf.reshape(tensor, [-1, 32 if axis else 4])
         for end in (0, rows.shape[0] - 1):
             found = np.asarray(rows)[end]

@@ -33,7 +33,7 @@ def test_agrees_with_float64(dtype, activation, add, is_training):
 @pytest.mark.parametrize("runner", ["graph", "xla"])
 @pytest.mark.parametrize("is_training", [True, False])
 @pytest.mark.parametrize("add", [False, True])
-@pytest.mark.parametrize("case, activation", enumerate(ACTIVATIONS))
+@pytest.mark.parametrize("case, activation", list(enumerate(ACTIVATIONS)))
 def test_compiled(case, activation, add, is_training, runner):
     case += add + 2 * is_training
     shape, axis = LAYOUTS[case % len(LAYOUTS)]

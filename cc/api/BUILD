@@ -45,12 +45,3 @@ cc_library(
     ]),
     alwayslink = True,
 )
-
-filegroup(
-    name = "sources",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    visibility = ["//tests/cc:__pkg__"],
-)

@@ -28,12 +28,3 @@ cc_library(
     hdrs = ["names.h"],
     visibility = ["//cc:__subpackages__"],
 )
-
-filegroup(
-    name = "sources",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    visibility = ["//tests/cc:__pkg__"],
-)

@@ -58,12 +58,3 @@ cc_library(
         "//conditions:default": [":kernels_" + target for target in X86_TARGETS],
     }),
 )
-
-filegroup(
-    name = "sources",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    visibility = ["//tests/cc:__pkg__"],
-)

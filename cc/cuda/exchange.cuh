@@ -24,7 +24,7 @@ class Exchange {
   }
   FBN_DEVICE int Member() const { return threadIdx.x & (Members() - 1); }
 
-  // A grid barrier must lie between this and all that follows.
+  // A block barrier must lie between this and Send, and a grid barrier before any other use.
   FBN_DEVICE void Clear(int channel) const {
     At(channel, part_) = {kEmpty, kEmpty};
     if (part_ == 0) At(channel, t_.parts) = {kEmpty, kEmpty};

@@ -155,7 +155,7 @@ Tiling PlanSums(const Problem& p, uintptr_t alignment, const Device& device) {
 }
 
 Tiling PlanElementwise(const Problem& p, uintptr_t alignment, const Device& device) {
-  const int64_t kStepsPerBlock = Knob("K_STEPS", 32);
+  const int64_t kStepsPerBlock = Knob("K_STEPS", 12);
   constexpr int64_t kMostGridHeight = 65535;
   const Tiling t = Slice(p, alignment);
   const int64_t wave = int64_t{2} * device.multiprocessors;

@@ -76,11 +76,11 @@ struct RingShape {
 
 #ifndef REGB
 #define REGB 5
-#define REGF 12
+#define REGF 14
 #endif
 #ifndef DEPB
-#define DEPB 4
-#define DEPF 8
+#define DEPB 3
+#define DEPF 5
 #endif
 // The slots fill Hopper's shared memory, and the registers what the arithmetic leaves free.
 constexpr RingShape RingShapeFor(bool backward, bool adds) {

@@ -159,18 +159,15 @@ __global__ __launch_bounds__(kThreads, 1) void RingKernel(const Problem p,
   };
   const int own = threadIdx.x;  // The channel whose coefficients this thread sets.
 
-  if (t.parts > 1) {
-    for (int slice = blockIdx.x; exists(slice, own); slice += plan.groups) exchange.Clear(index(slice, own));
-  }
-  // These loads go first, or they would queue behind the items. So does the barrier's fence.
+  // These loads go first, or they would queue behind the items.
   const auto first_channel = load_channel(blockIdx.x, own % kMostWidth);
-  const auto grid = cooperative_groups::this_grid();
-  cooperative_groups::grid_group::arrival_token arrival{};
-  if (t.parts > 1) arrival = grid.barrier_arrive();
   STAMP();
   auto ring = Pass::MakeRing(p, args, plan, StepsIn(t, part), slots);
   ring.Start(Tile(p, t, blockIdx.x, part));
   STAMP();
+  if (t.parts > 1) {
+    for (int slice = blockIdx.x; exists(slice, own); slice += plan.groups) exchange.Clear(index(slice, own));
+  }
   if constexpr (kBackward) {
     if (own < kMostWidth) coefficients.Set(own, first_channel.affine());
     __syncthreads();
@@ -187,12 +184,13 @@ __global__ __launch_bounds__(kThreads, 1) void RingKernel(const Problem p,
     const int merged = exchange.MergedChannel();
     const bool merges = exists(slice, merged);
     auto channel = load_channel(slice, merged);
-    if (t.parts > 1 && slice == blockIdx.x) grid.barrier_wait(std::move(arrival));
     Partial total = sums.Finish();
     if (t.parts > 1 && TeamMember() == 0 && exists(slice, TeamChannel())) {
       exchange.Send(index(slice, TeamChannel()), total);
     }
     STAMP();
+    // Here and not at the start, where its fence would wait for the loads in flight.
+    if (t.parts > 1 && slice == blockIdx.x) cooperative_groups::this_grid().sync();
     ring.Turn(tile, Tile(p, t, slice + plan.groups, part));
     if (t.parts > 1 && __any_sync(kAllLanes, merges)) {
       total = exchange.Merge<SumsOf<kBackward>>(index(slice, merged), merges);

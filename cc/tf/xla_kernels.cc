@@ -118,8 +118,9 @@ class Lowering {
     const XlaOp results = Call(true, {in_.dy, in_.x, in_.scale, in_.offset, in_.mean, in_.variance, in_.reserve, in_.side_input, in_.replica_table},
                                {If(!reduces, tensor_), If(!reduces && p_.has_side_input && !passes_dy, tensor_), vector, vector, If(reduces, table_)});
     if (reduces) return Return(results, {4, 2, 3});
-    phase == Phase::kApply ? Return(results, {0, 1}) : Return(results, {0, 1, 2, 3});
-    if (passes_dy) c_->SetOutput(1, c_->Input(in_.dy));
+    for (int i = 0; i < c_->num_outputs(); ++i) {
+      c_->SetOutput(i, i == 1 && passes_dy ? c_->Input(in_.dy) : xla::GetTupleElement(results, i));
+    }
   }
 
  private:

@@ -76,10 +76,12 @@ def _give_own_tracker(new: Layer, original: Layer) -> None:
     tracker = state["_tracker"] = copy.copy(original._tracker)
     tracker.config, tracker.stored_ids = {}, {}
     for kind, (matches, store) in original._tracker.config.items():
-        name = next(name for name, value in vars(original).items() if value is store)
-        state[name] = list(state[name])
-        tracker.config[kind] = matches, state[name]
-        tracker.stored_ids[kind] = set(map(id, state[name]))
+        name = f"_{kind}"
+        own = list(store)  # Sequential's list of layers is not the tracker's.
+        if vars(original).get(name) is store:
+            own = state[name] = list(state[name])
+        tracker.config[kind] = matches, own
+        tracker.stored_ids[kind] = set(map(id, own))
 
 
 def set_build_shape(layer: Layer, pick: Callable[[Any], Any]) -> None:

@@ -91,7 +91,7 @@ class Fusion(Rewriter):
         is_add = chain.add is not None and operation is chain.add.operation
         call = chain.add if is_add else chain.activation
         assert call is not None
-        serialize = keras.layers.serialize if IS_LEGACY else keras.saving.serialize_keras_object
+        serialize = keras.layers.serialize if IS_LEGACY else keras.utils.serialize_keras_object
         recipe = {"operation": serialize(operation)}
         if IS_LEGACY and spellings.is_operation(operation) and not is_add:
             recipe |= {"args": list(call.args[1:]), "kwargs": dict(call.kwargs)}

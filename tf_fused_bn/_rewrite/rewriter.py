@@ -70,7 +70,8 @@ class Rewriter(abc.ABC):
                 self._track_attributes(copy, layer)
         elif isinstance(layer, keras.Sequential) and getattr(copy, "_functional", None):
             calls = Graph(copy._functional).calls
-            copy._layers[1:] = [c.operation for c in calls if isinstance(c.operation, Layer)]
+            called = [c.operation for c in calls if isinstance(c.operation, Layer)]
+            vars(copy)["_layers"] = [copy._layers[0], *called]
         return copy
 
     def _track_attributes(self, copy: Any, original: Any) -> None:

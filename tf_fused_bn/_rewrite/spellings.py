@@ -62,7 +62,7 @@ def activation(call: Call) -> Activation | None:
     return (_OPERATIONS[name], _DEFAULT_SLOPE) if name in _OPERATIONS else None
 
 
-def make_layer(name: str, slope: float, **kwargs: Any) -> Layer:
+def make_layer(name: str, slope: float, /, **kwargs: Any) -> Layer:
     """A stock layer for one of the op's activations."""
     if name == "relu6":
         return keras.layers.ReLU(6.0, **kwargs)

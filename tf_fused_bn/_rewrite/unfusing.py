@@ -38,7 +38,7 @@ class _Unfusion(Rewriter):
 
     def make(self, operation: Any) -> Any:
         if isinstance(operation, _IDENTITIES):
-            deserialize = keras.layers.deserialize if IS_LEGACY else keras.saving.deserialize_keras_object
+            deserialize = keras.layers.deserialize if IS_LEGACY else keras.utils.deserialize_keras_object
             return deserialize(json.loads(operation.original)["operation"])
         if type(operation) not in (FusedBatchNormalization, twins.StandIn, twins.PlainOps):
             raise ValueError(f"{operation.name!r} is a {type(operation).__name__}, a subclass that may compute anything: replace it by hand.")

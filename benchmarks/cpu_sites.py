@@ -1,0 +1,119 @@
+"""Our Keras layer beside its peers on ResNet-50's sites: `python -m benchmarks.cpu_sites`.
+
+Each runs in a process of its own, twice: as installed, and with a heap that glibc never returns.
+Needs tf_keras and PyTorch.
+"""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from absl import app, flags
+
+from benchbn import problems, timing
+from benchbn.memory import Device
+from benchbn.problems import Problem
+
+_ONE = flags.DEFINE_string("one", None, "Times this row alone, in this process.")
+_ROWS = flags.DEFINE_list("rows", None, "Times only these rows, and ours.")
+
+_PEERS = ("keras_xla", "tf_keras", "torch")
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "ours": {},
+    "ours_xla": {},
+    "ours_nchw": {"layout": "nchw"},
+    "ours_float16": {"dtype": "f16"},
+    "ours_bfloat16": {"dtype": "bf16"},
+}
+_HEAPS = {
+    "as installed": {},
+    "retained heap": {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
+}
+_POLICIES = {"f32": "float32", "f16": "mixed_float16", "bf16": "mixed_bfloat16"}
+
+
+def _torch_step(site: Problem, arrays: list[Any]) -> timing.Work:
+    import torch
+
+    x, side, dy = (torch.from_numpy(a).permute(0, 3, 1, 2).requires_grad_() for a in arrays)
+    norm = torch.nn.BatchNorm2d(site.channels, site.epsilon)
+
+    def step() -> Any:
+        y = norm(x).add_(side) if site.add else norm(x)
+        y = y.relu_() if site.activation == "relu" else y
+        return torch.autograd.grad(y, [x, side, *norm.parameters()], dy.detach(), allow_unused=True)
+
+    return step
+
+
+def _tensorflow_step(row: str, site: Problem, arrays: list[Any]) -> timing.Work:
+    import tensorflow as tf
+
+    import tf_fused_bn
+
+    is_ours = row in _VARIANTS
+    settings = {"axis": 1 if site.layout == "nchw" else -1, "dtype": _POLICIES[site.dtype]}
+    if is_ours:
+        norm = tf_fused_bn.FusedBatchNormalization(activation=site.activation, **settings)
+    else:
+        norm = tf.keras.layers.BatchNormalization(**settings)
+    tensors = [tf.cast(array, norm.compute_dtype) for array in arrays]
+    norm.build(tensors[0].shape)
+
+    def step(x: tf.Tensor, side: tf.Tensor, dy: tf.Tensor) -> Any:
+        with tf.GradientTape() as tape:
+            tape.watch([x, side])
+            y = norm([x, side] if is_ours and site.add else x, training=True)
+            y = y + side if site.add and not is_ours else y
+            y = tf.nn.relu(y) if site.activation == "relu" and not is_ours else y
+        return y, tape.gradient(y, [x, side, *norm.trainable_weights], dy)
+
+    traced = tf.function(step, jit_compile=row.endswith("xla"))
+    return lambda: traced(*tensors)
+
+
+def _seconds(row: str, site: Problem, runs: int) -> float:
+    site = dataclasses.replace(site, **_VARIANTS.get(row, {}))
+    sizes = (site.channels, *site.image) if site.layout == "nchw" else (*site.image, site.channels)
+    x = np.random.default_rng(0).standard_normal((site.batch, *sizes), "float32")
+    arrays = [x, x[::-1].copy(), np.roll(x, 1)]
+    step = _torch_step(site, arrays) if row == "torch" else _tensorflow_step(row, site, arrays)
+    step()
+    return timing.seconds_per_call(Device("cpu"), [step], runs)
+
+
+def _spawn(row: str, heap: dict[str, str]) -> list[float]:
+    legacy = {"TF_USE_LEGACY_KERAS": str(int(row == "tf_keras")), "TF_ENABLE_ONEDNN_OPTS": "1"}
+    environment = {**os.environ, **heap, **legacy, "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "benchmarks.cpu_sites", f"--one={row}"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{row} failed:\n{done.stderr}")
+    return [float(word) for word in done.stdout.split()[-2:]]
+
+
+def main(_: Sequence[str]) -> None:
+    sites = problems.load(["resnet50"])
+    if row := _ONE.value:
+        total = sum(_seconds(row, site, 5) * site.repeats for site in sites)
+        print(total, _seconds(row, problems.parse("mb2ic8ih4"), 999))
+        return
+    device = Device("cpu")
+    rate = timing.stream_rate(device)
+    floor = sum(sum(timing.floor_bytes(site)) * site.repeats for site in sites) / rate
+    print(f"{device.description}, {device.threads} threads, {rate / 1e9:.1f} GB/s: floor {floor * 1e3:.0f} ms")
+    for name, heap in _HEAPS.items():
+        print(f"{name:16}      ms  x ours  x floor  tiny tensor, us")
+        times = {}
+        for row in dict.fromkeys(["ours", *(_ROWS.value or [*_VARIANTS, "keras", *_PEERS])]):
+            times[row], tiny = _spawn(row, heap)
+            ratios = f"{times[row] / times['ours']:8.2f}{times[row] / floor:9.2f}"
+            print(f"  {row:14}{times[row] * 1e3:8.0f}{ratios}{tiny * 1e6:10.0f}", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,42 @@
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+
+cc_library(
+    name = "support",
+    testonly = True,
+    srcs = ["trial.cc"],
+    hdrs = [
+        "expect.h",
+        "trial.h",
+    ],
+    deps = [
+        "//cc/api",
+        "//cc/core",
+        "//cc/cpu",
+        "@highway",
+    ],
+)
+
+[
+    cc_test(
+        name = name,
+        srcs = [name + ".cc"],
+        deps = [":support"],
+    )
+    for name in [
+        "api_test",
+        "cpu_test",
+    ]
+]
+
+cc_test(
+    name = "cudnn_shims_test",
+    srcs = [
+        "cudnn_double.cc",
+        "cudnn_double.h",
+        "cudnn_shims_test.cc",
+    ],
+    deps = [
+        ":support",
+        "//cc/cudnn:logic",
+    ],
+)

@@ -1,0 +1,122 @@
+// Every instruction set that this CPU has.
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "cc/core/calls.h"
+#include "cc/cpu/backend.h"
+#include "tests/cc/expect.h"
+#include "tests/cc/trial.h"
+
+namespace fbn::test {
+namespace {
+
+using Pool = std::unique_ptr<fbn_thread_pool, decltype(&fbn_thread_pool_destroy)>;
+
+Pool MakePool(int threads) {
+  fbn_thread_pool* pool = nullptr;
+  EXPECT(fbn_thread_pool_create(threads, &pool) == FBN_OK, fbn_last_error());
+  return {pool, &fbn_thread_pool_destroy};
+}
+
+template <class Function>
+void OnEachTarget(const Function& function) {
+  for (const cpu::Target& target : cpu::SupportedTargets()) function(*cpu::MakeBackend(target));
+}
+
+Outcome ExpectRight(const Backend& backend, const Problem& p, const Usage& usage) {
+  Outcome outcome = RunTrial(backend, p, usage);
+  EXPECT(outcome.status.ok() && outcome.faults.empty(), backend.Description(), ToString(p), outcome.status.message(), outcome.faults);
+  return outcome;
+}
+
+void SizesAroundEveryWidth() {
+  constexpr std::array<int64_t, 22> kSizes = {0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 128, 257, 512, 513};
+  OnEachTarget([&](const Backend& backend) {
+    std::printf("  on %s\n", backend.Description().c_str());
+    std::mt19937 random(0);  // NOLINT(cert-msc51-cpp,bugprone-random-generator-seed)
+    const auto below = [&](size_t count) { return static_cast<int>(random() % count); };
+    const auto size = [&] { return kSizes[below(kSizes.size())]; };
+    for (int trials = 0; trials < 600;) {
+      const Problem p = MakeProblem(size(), size(), below(2) ? 1 : size(), below(4), below(2) ? 1 : below(6), below(2), below(4));
+      if (Elements(p) > 12000) continue;
+      const int style = below(4);
+      ExpectRight(backend, p, {style == 1, style == 2, below(4) == 0, below(3)});
+      ++trials;
+    }
+  });
+}
+
+void SameBitsOnAnyThreads() {
+  for (const auto& [outer, channels, inner] : {std::array{3000, 3, 30}, {700, 576, 1}, {3, 5, 20001}}) {
+    const Problem p = MakeProblem(outer, channels, inner, FBN_FLOAT32, FBN_ACTIVATION_RELU, true, true);
+    const Outcome alone = ExpectRight(cpu::GetBackend(), p, {});
+    for (const int threads : {1, 2, 7}) {
+      const Pool pool = MakePool(threads);
+      Usage usage;
+      usage.pool = pool.get();
+      std::vector<std::thread> callers(2);
+      for (std::thread& caller : callers) {
+        caller = std::thread([&] { EXPECT(RunTrial(cpu::GetBackend(), p, usage).bits == alone.bits, ToString(p), threads); });
+      }
+      for (std::thread& caller : callers) caller.join();
+    }
+  }
+}
+
+// y = alpha * x.
+void Scale(const Backend& backend, int dtype, int64_t count, double alpha, const void* x, void* y) {
+  Problem p = MakeProblem(count, 1, 1, dtype, FBN_ACTIVATION_NONE, false, false);
+  p.epsilon = 0;
+  const float zero = 0, one = 1;
+  ForwardArgs args = FBN_FORWARD_ARGS_INIT;
+  args.blend.alpha = alpha;
+  args.x = x, args.y = y, args.mean = &zero, args.variance = &one;
+  std::vector<char> workspace(1 << 16);
+  const Execution on = {sizeof(Execution), workspace.data(), workspace.size()};
+  EXPECT(Forward(backend, p, &args, &on).ok(), backend.Description());
+}
+
+void EverySixteenBitValue() {
+  std::vector<uint16_t> x(1 << 16), y(x.size());
+  std::iota(x.begin(), x.end(), 0);
+  OnEachTarget([&](const Backend& backend) {
+    for (const auto& [dtype, digits, least, most] : {std::tuple{FBN_FLOAT16, 11, -24, 65504.0}, {FBN_BFLOAT16, 8, -133, 0x1.fep127}}) {
+      // Tripling makes ties, and overflows.
+      for (const double alpha : {1.0, 3.0, 0.375}) {
+        Scale(backend, dtype, 1 << 16, alpha, x.data(), y.data());
+        for (int i = 0; i < 1 << 16; ++i) {
+          double wanted = alpha * GetElement(dtype, x.data(), i);
+          if (std::isnormal(wanted)) {
+            const double unit = std::ldexp(1, std::max(std::ilogb(wanted) + 1 - digits, least));
+            wanted = std::nearbyint(wanted / unit) * unit;
+            if (std::abs(wanted) > most) wanted *= INFINITY;
+          }
+          const double found = GetElement(dtype, y.data(), i);
+          EXPECT(found == wanted || (std::isnan(found) && std::isnan(wanted)), backend.Description(), " dtype ", dtype, " bits ", i, " times ", alpha, " gives ", found, ", not ", wanted);
+        }
+      }
+    }
+  });
+}
+
+void LargeOutputsAreStreamed() {
+  constexpr int64_t kCount = (9 << 20) / 2 + 5;
+  std::vector<uint16_t> x(kCount), storage(kCount + 32);
+  for (int64_t i = 0; i < kCount; ++i) x[i] = 0x400 + i % 0x7000;
+  uint16_t* y = storage.data() + -reinterpret_cast<uintptr_t>(storage.data()) % 64 / 2;
+  OnEachTarget([&](const Backend& backend) {
+    std::fill(storage.begin(), storage.end(), 0);
+    Scale(backend, FBN_FLOAT16, kCount, 1, x.data(), y);
+    EXPECT(std::equal(x.begin(), x.end(), y) && y[kCount] == 0, backend.Description());
+  });
+}
+
+}  // namespace
+}  // namespace fbn::test
+
+int main() {
+  using namespace fbn::test;
+  return RunAll({TEST(SizesAroundEveryWidth), TEST(SameBitsOnAnyThreads), TEST(EverySixteenBitValue), TEST(LargeOutputsAreStreamed)});
+}

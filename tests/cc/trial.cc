@@ -1,0 +1,249 @@
+#include "tests/cc/trial.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <random>
+
+#include "cc/core/calls.h"
+#include "hwy/base.h"
+
+namespace fbn::test {
+namespace {
+
+using Values = std::vector<double>;
+
+// Ends where its allocation ends, so that a sanitizer sees any overrun. Starts as NaN.
+class Array {
+ public:
+  Array(int dtype, int64_t size, int shift = 0)
+      : dtype_(dtype), size_(size), skipped_(shift * ElementBytes(dtype)), bytes_(skipped_ + size * ElementBytes(dtype), -1) {}
+
+  void* data() { return bytes_.data() + skipped_; }
+  const std::vector<char>& bytes() const { return bytes_; }
+  int dtype() const { return dtype_; }
+
+  Values Read() {
+    Values values(size_);
+    for (int64_t i = 0; i < size_; ++i) values[i] = GetElement(dtype_, data(), i);
+    return values;
+  }
+
+  // Returns the values as rounded.
+  Values Write(const Values& values) {
+    for (int64_t i = 0; i < size_; ++i) SetElement(dtype_, data(), i, values[i]);
+    return Read();
+  }
+
+ private:
+  int dtype_;
+  int64_t size_;
+  size_t skipped_;
+  std::vector<char> bytes_;
+};
+
+double Activate(const Problem& p, double v) {
+  const std::array<double, 6> results = {v, std::max(v, 0.0), std::clamp(v, 0.0, 6.0), v > 0 ? v : v * p.negative_slope,
+                                         v / (1 + std::exp(-v)), v * std::clamp(v / 6 + 0.5, 0.0, 1.0)};
+  return results[p.activation];
+}
+
+double Slope(const Problem& p, double v) {
+  const double gate = 1 / (1 + std::exp(-v));
+  const std::array<double, 6> results = {1, v > 0 ? 1.0 : 0, v > 0 && v < 6 ? 1.0 : 0, v > 0 ? 1 : p.negative_slope,
+                                         gate + v * gate * (1 - gate), std::abs(v) < 3 ? v / 3 + 0.5 : (v > 0 ? 1 : 0)};
+  return results[p.activation];
+}
+
+double Norm(const Values& values) { return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0)); }
+
+class Trial {
+ public:
+  Trial(const Backend& backend, const Problem& p, const Usage& usage) : backend_(backend), p_(p), usage_(usage) {}
+
+  Outcome Run() {
+    outcome_.status = [&] {
+      FBN_TRY(backend_.Accepts(p_));
+      FBN_TRY(QuerySizes(backend_, p_, usage_.context, &sizes_));
+      reserve_.resize(sizes_.reserve, -1);
+      FBN_TRY(CheckForward());
+      return CheckBackward();
+    }();
+    return outcome_;
+  }
+
+ private:
+  Array Tensor() const { return {p_.dtype, Elements(p_), usage_.shift}; }
+  Array Vector() const { return {p_.dtype == FBN_FLOAT64 ? FBN_FLOAT64 : FBN_FLOAT32, p_.channels}; }
+  int64_t ChannelOf(int64_t i) const { return i / p_.inner % p_.channels; }
+
+  Values Randomize(Array& array, double low, double high) {
+    Values values = array.Read();
+    for (double& value : values) value = std::uniform_real_distribution(low, high)(random_);
+    return array.Write(values);
+  }
+
+  template <class Term>
+  Values SumByChannel(double factor, const Term& term) const {
+    Values sums(p_.channels);
+    for (int64_t i = 0; i < Elements(p_); ++i) sums[ChannelOf(i)] += term(i, ChannelOf(i));
+    for (double& sum : sums) sum *= factor;
+    return sums;
+  }
+
+  // Prepares `wanted` and the array for a blend, and returns the blend.
+  fbn_blend Blend(std::initializer_list<std::pair<Array*, Values*>> results) {
+    if (!usage_.blends) return {1, 0};
+    for (const auto& [array, wanted] : results) {
+      const Values old = Randomize(*array, -1, 1);
+      for (size_t i = 0; i < old.size(); ++i) (*wanted)[i] = 0.5 * (*wanted)[i] - 2 * old[i];
+    }
+    return {0.5, -2};
+  }
+
+  // `size` is the norm of the terms, where the result may cancel to less.
+  void Compare(const char* name, Array& array, const Values& wanted, double size) {
+    constexpr std::array<double, 4> kTolerance = {1e-5, 0x1p-11, 0x1p-8, 1e-12};
+    Values errors = array.Read();
+    for (size_t i = 0; i < errors.size(); ++i) errors[i] -= wanted[i];
+    const double tolerance = usage_.roundings * kTolerance[usage_.roundings > 1 ? p_.dtype : array.dtype()];
+    if (!(Norm(errors) <= tolerance * std::max(Norm(wanted), size))) outcome_.faults += Concat(name, " errs by ", Norm(errors), "; ");
+    outcome_.bits.insert(outcome_.bits.end(), array.bytes().begin(), array.bytes().end());
+  }
+
+  template <class Args>
+  void Bind(Args* args, Execution* on, size_t workspace_bytes) {
+    args->x = x_.data();
+    if (p_.has_side_input) args->side_input = side_.data();
+    if (!usage_.bare) args->scale = scale_.data(), args->offset = offset_.data();
+    if (!usage_.bare && p_.training) args->saved_mean = saved_mean_.data(), args->saved_inv_variance = saved_inv_.data();
+    args->mean = mean_.data(), args->variance = variance_.data();
+    args->reserve = reserve_.data(), args->reserve_bytes = reserve_.size();
+    workspace_ = std::vector<char>(workspace_bytes, -1);
+    *on = {sizeof(Execution), workspace_.data(), workspace_bytes, usage_.pool, nullptr, usage_.context};
+  }
+
+  Status CheckForward() {
+    const Values x = Randomize(x_, -2, 5), side = Randomize(side_, -2, 2);
+    const Values scale = usage_.bare ? Values(p_.channels, 1) : Randomize(scale_, 0.5, 3);
+    const Values offset = usage_.bare ? Values(p_.channels, 0) : Randomize(offset_, -1, 1);
+    Values old_mean = Randomize(mean_, 0, 2), old_variance = Randomize(variance_, 1, 4);
+    Values mean = old_mean, variance = old_variance;
+    const auto count = static_cast<double>(ValuesPerChannel(p_));
+    if (p_.training && count > 0) {
+      mean = SumByChannel(1 / count, [&](int64_t i, int64_t) { return x[i]; });
+      variance = SumByChannel(1 / count, [&](int64_t i, int64_t c) { return std::pow(x[i] - mean[c], 2); });
+      for (int64_t c = 0; c < p_.channels; ++c) {
+        old_mean[c] += p_.factor * (mean[c] - old_mean[c]);
+        old_variance[c] += p_.factor * (variance[c] * (p_.bessel ? count / std::max(count - 1, 1.0) : 1) - old_variance[c]);
+      }
+    }
+    for (int64_t c = 0; c < p_.channels; ++c) gain_.push_back(scale[c] / std::sqrt(variance[c] + p_.epsilon));
+    for (int64_t i = 0; i < Elements(p_); ++i) {
+      const int64_t c = ChannelOf(i);
+      unit_.push_back((x[i] - mean[c]) * gain_[c] / scale[c]);
+      before_.push_back(unit_[i] * scale[c] + offset[c] + p_.has_side_input * side[i]);
+      activated_.push_back(Activate(p_, before_[i]));
+    }
+
+    ForwardArgs args = FBN_FORWARD_ARGS_INIT;
+    Execution on;
+    Bind(&args, &on, sizes_.forward_workspace);
+    Values y = activated_;
+    args.blend = Blend({{&y_, &y}});
+    args.y = y_.data();
+    if (usage_.in_place) y_ = x_, args.x = args.y = y_.data();
+    if (p_.training) args.running_mean = mean_.data(), args.running_variance = variance_.data();
+    FBN_TRY(Forward(backend_, p_, &args, &on));
+    Compare("y", y_, y, usage_.roundings > 1 ? Norm(before_) : 0.1 * Norm(before_));
+    Compare("running mean", mean_, old_mean, 1);
+    Compare("running variance", variance_, old_variance, 1);
+    return {};
+  }
+
+  Status CheckBackward() {
+    Array dy = Tensor(), dx = Tensor(), dz = Tensor(), dscale = Vector(), doffset = Vector();
+    Values g = Randomize(dy, -1, 1.5);
+    for (size_t i = 0; i < g.size(); ++i) {
+      for (const double kink : {-3, 0, 3, 6}) {  // Rounding may pick either side.
+        if (p_.activation != FBN_ACTIVATION_NONE && std::abs(before_[i] - kink) < (usage_.roundings > 1 ? 0.1 : 1e-4)) g[i] = 0;
+      }
+    }
+    const double size = Norm(dy.Write(g));
+    Values terms = g, wanted_dx = g;
+    for (int64_t i = 0; i < Elements(p_); ++i) terms[i] *= gain_[ChannelOf(i)], g[i] *= Slope(p_, before_[i]);
+    Values sum = SumByChannel(1, [&](int64_t i, int64_t) { return g[i]; });
+    Values products = SumByChannel(1, [&](int64_t i, int64_t) { return g[i] * unit_[i]; });
+    for (int64_t i = 0; i < Elements(p_); ++i) {
+      const int64_t c = ChannelOf(i);
+      wanted_dx[i] = gain_[c] * (g[i] - p_.training * (sum[c] + unit_[i] * products[c]) / static_cast<double>(ValuesPerChannel(p_)));
+    }
+
+    BackwardArgs args = FBN_BACKWARD_ARGS_INIT;
+    Execution on;
+    Bind(&args, &on, sizes_.backward_workspace);
+    y_.Write(activated_);
+    args.data_blend = Blend({{&dx, &wanted_dx}, {&dz, &g}});
+    args.parameter_blend = Blend({{&dscale, &products}, {&doffset, &sum}});
+    args.y = y_.data(), args.dy = dy.data(), args.dx = dx.data();
+    if (usage_.in_place) dx = dy, args.dy = args.dx = dx.data();
+    args.dz = p_.has_side_input ? dz.data() : nullptr;
+    args.dscale = dscale.data(), args.doffset = doffset.data();
+    FBN_TRY(Backward(backend_, p_, &args, &on));
+    Compare("dx", dx, wanted_dx, Norm(terms));
+    if (args.dz) Compare("dz", dz, g, size);
+    Compare("dscale", dscale, products, size);
+    Compare("doffset", doffset, sum, size);
+    return {};
+  }
+
+  const Backend& backend_;
+  const Problem& p_;
+  const Usage& usage_;
+  std::mt19937 random_{0};  // NOLINT(cert-msc51-cpp,bugprone-random-generator-seed)
+  Outcome outcome_;
+  Sizes sizes_;
+  Array x_ = Tensor(), side_ = Tensor(), y_ = Tensor();
+  Array scale_ = Vector(), offset_ = Vector(), mean_ = Vector(), variance_ = Vector();
+  Array saved_mean_ = Vector(), saved_inv_ = Vector();
+  std::vector<char> reserve_, workspace_;
+  Values gain_, unit_, before_, activated_;
+};
+
+template <class Function>
+auto WithStorage(int dtype, const Function& function) {
+  if (dtype == FBN_FLOAT16) return function(hwy::float16_t{});
+  if (dtype == FBN_BFLOAT16) return function(hwy::bfloat16_t{});
+  return WithReal(dtype, function);
+}
+
+}  // namespace
+
+double GetElement(int dtype, const void* array, int64_t index) {
+  // Highway's own conversion reads these as large numbers.
+  if (const auto bits = dtype == FBN_FLOAT16 ? static_cast<const uint16_t*>(array)[index] : 0; (bits & 0x7c00) == 0x7c00) {
+    return bits & 0x3ff ? NAN : (bits & 0x8000 ? -INFINITY : INFINITY);
+  }
+  return WithStorage(dtype, [&](auto type) { return hwy::ConvertScalarTo<double>(static_cast<const decltype(type)*>(array)[index]); });
+}
+
+void SetElement(int dtype, void* array, int64_t index, double value) {
+  WithStorage(dtype, [&](auto type) { static_cast<decltype(type)*>(array)[index] = hwy::ConvertScalarTo<decltype(type)>(value); });
+}
+
+Problem MakeProblem(int64_t outer, int64_t channels, int64_t inner, int dtype, int activation, bool adds, bool training) {
+  Problem p = FBN_PROBLEM_INIT;
+  p.outer = outer, p.channels = channels, p.inner = inner;
+  p.dtype = dtype, p.activation = activation, p.has_side_input = adds, p.training = training;
+  p.factor = 0.25;
+  return p;
+}
+
+std::string ToString(const Problem& p) {
+  return Concat("[", p.outer, ", ", p.channels, ", ", p.inner, "] dtype ", p.dtype, " activation ", p.activation,
+                " add ", p.has_side_input, " training ", p.training, " mode ", p.mode, " epsilon ", p.epsilon, ": ");
+}
+
+Outcome RunTrial(const Backend& backend, const Problem& p, const Usage& usage) { return Trial(backend, p, usage).Run(); }
+
+}  // namespace fbn::test
