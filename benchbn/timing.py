@@ -68,7 +68,9 @@ def seconds_per_call(device: Device, calls: Sequence[Work], runs: int = 9) -> fl
             graph.launch()
             event.record()
         stream.synchronize()
-    times = [cuda.get_elapsed_time(a, b) / 2e3 for a, b in zip(events[1:-1], events[2:], strict=True)]
+    times = [
+        cuda.get_elapsed_time(a, b) / 2e3 for a, b in zip(events[1:-1], events[2:], strict=True)
+    ]
     return float(statistics.median(times)) / len(calls)
 
 

@@ -31,7 +31,11 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 }
 _HEAPS = {
     "as installed": {},
-    "retained heap": {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
+    "retained heap": {
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    },
 }
 _POLICIES = {"f32": "float32", "f16": "mixed_float16", "bf16": "mixed_bfloat16"}
 
@@ -105,7 +109,9 @@ def main(_: Sequence[str]) -> None:
     device = Device("cpu")
     rate = timing.stream_rate(device)
     floor = sum(sum(timing.floor_bytes(site)) * site.repeats for site in sites) / rate
-    print(f"{device.description}, {device.threads} threads, {rate / 1e9:.1f} GB/s: floor {floor * 1e3:.0f} ms")
+    print(
+        f"{device.description}, {device.threads} threads, {rate / 1e9:.1f} GB/s: floor {floor * 1e3:.0f} ms"
+    )
     for name, heap in _HEAPS.items():
         print(f"{name:16}      ms  x ours  x floor  tiny tensor, us")
         times = {}

@@ -91,7 +91,9 @@ class CudnnStep:
         tensors = t, "x", self._side, "side_input", t, "y"
         running = c_double(0.25), "running_mean", "running_variance"
         rest = epsilon, "saved_mean", "saved_inv_variance", self._relu, *self._scratch
-        return self._run("ForwardTrainingEx", self._ops, *blend, *tensors, *parameters, *running, *rest)
+        return self._run(
+            "ForwardTrainingEx", self._ops, *blend, *tensors, *parameters, *running, *rest
+        )
 
     def backward(self) -> None:
         t, epsilon = self._tensor, c_double(self.problem.epsilon)

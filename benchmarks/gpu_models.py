@@ -46,15 +46,27 @@ class Layers:
             self.weights.append(np.full(shape, value, "float32"))
         return self.weights[-1]
 
-    def convolve(self, x: Array, width: int, size: int = 1, stride: int = 1, groups: int = 1, bias: bool = False) -> Array:
+    def convolve(
+        self,
+        x: Array,
+        width: int,
+        size: int = 1,
+        stride: int = 1,
+        groups: int = 1,
+        bias: bool = False,
+    ) -> Array:
         kernel = self.weight((size, size, x.shape[-1] // groups, width)).astype(x.dtype)
-        y = jax.lax.conv_general_dilated(x, kernel, (stride, stride), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), groups)
+        y = jax.lax.conv_general_dilated(
+            x, kernel, (stride, stride), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), groups
+        )
         return y + self.weight((width,), 0).astype(x.dtype) if bias else y
 
     def norm(self, x: Array, activation: str, side: Array = None) -> Array:
         shape = x.shape[-1:]
         old = self._old[len(self.running)] if self._old else (jnp.zeros(shape), jnp.ones(shape))
-        y, new = self._norm((activation, -1), x, side, self.weight(shape, 1), self.weight(shape, 0), old)
+        y, new = self._norm(
+            (activation, -1), x, side, self.weight(shape, 1), self.weight(shape, 0), old
+        )
         self.running.append(new)
         return y
 
@@ -80,7 +92,9 @@ def mobile(net: Layers, x: Array, efficient: bool) -> Array:
     depths = (1, 2, 2, 3, 3, 4, 1) if efficient else (1, 2, 3, 4, 3, 3, 1)
     sizes = (3, 3, 5, 3, 5, 5, 3) if efficient else (3,) * 7
     x = net.norm(net.convolve(x, 32, 3, 2), activation)
-    for width, depth, size, stride in zip(widths, depths, sizes, (1, 2, 2, 2, 1, 2, 1), strict=True):
+    for width, depth, size, stride in zip(
+        widths, depths, sizes, (1, 2, 2, 2, 1, 2, 1), strict=True
+    ):
         for block in range(depth):
             y = x if width == 16 else net.norm(net.convolve(x, 6 * x.shape[-1]), activation)
             wide = y.shape[-1]
@@ -147,7 +161,9 @@ def main(argv: Sequence[str]) -> None:
     for (network, norm), (step, state) in zip(cases, compiled, strict=True):
         times[norm], details = _measure(step, state)
         ratio = times["stock"] / times[norm]
-        print(f"{network:16}{norm:9}{times[norm]:7.2f} ms {ratio:5.2f}x stock {details}", flush=True)
+        print(
+            f"{network:16}{norm:9}{times[norm]:7.2f} ms {ratio:5.2f}x stock {details}", flush=True
+        )
 
 
 if __name__ == "__main__":

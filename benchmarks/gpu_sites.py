@@ -60,7 +60,9 @@ def _run(name: str, device: Device, rate: float) -> None:
         totals = [total + time * site.repeats for total, time in zip(totals, times, strict=True)]
         ratios[site] = peer / ours
         if _SITES.value:
-            print(f"  {site!s:52}", *(f"{time * 1e3:8.4f}" for time in times), f"{peer / ours:6.2f}")
+            print(
+                f"  {site!s:52}", *(f"{time * 1e3:8.4f}" for time in times), f"{peer / ours:6.2f}"
+            )
     worst = min(ratios, key=ratios.__getitem__)
     peers = "cuDNN and XLA" if xla else "cuDNN"
     print(f"{name:15}{peers:14}", *(f"{total * 1e3:8.3f}" for total in totals), end="")

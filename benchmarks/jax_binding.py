@@ -42,7 +42,9 @@ def _describe(fusion: Fusion, x: Array, adds: bool) -> tuple[dict[str, Any], tup
     return attributes, capi.query_sizes(problem)
 
 
-def _forward(fusion: Fusion, x: Array, side: Array, scale: Array, offset: Array, running: Any) -> Any:
+def _forward(
+    fusion: Fusion, x: Array, side: Array, scale: Array, offset: Array, running: Any
+) -> Any:
     attributes, (workspace, _, reserve) = _describe(fusion, x, side is not None)
     absent = jnp.zeros(0, "uint8")
     results = [x, *[scale] * 4, _bytes(reserve), absent, _bytes(workspace)]
@@ -85,8 +87,14 @@ ACTIVATIONS = {
 
 
 def stock(
-    fusion: Fusion, x: Array, side: Array, scale: Array, offset: Array, running: Any,
-    one_pass: bool = False, training: bool = True,
+    fusion: Fusion,
+    x: Array,
+    side: Array,
+    scale: Array,
+    offset: Array,
+    running: Any,
+    one_pass: bool = False,
+    training: bool = True,
 ) -> Any:
     """The same, by the arithmetic of Keras' BatchNormalization, Add and Activation."""
     others = tuple(a for a in range(x.ndim) if a != fusion[1] % x.ndim)

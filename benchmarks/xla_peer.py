@@ -33,7 +33,9 @@ def prepare(problem: Problem) -> Callable[[], timing.Timing]:
     tensor = jax.ShapeDtypeStruct((problem.batch, *sizes), _DTYPES[problem.dtype])
     vector = jax.ShapeDtypeStruct((problem.channels,), "float32")
     copies = timing.copies_to_defeat_cache(problem)
-    shapes = [((tensor, tensor if problem.add else None, vector, vector), (vector, vector), tensor)] * copies
+    shapes = [
+        ((tensor, tensor if problem.add else None, vector, vector), (vector, vector), tensor)
+    ] * copies
 
     def norm(inputs: Any, running: Any) -> Any:
         fusion = problem.activation, -1 if last else 1

@@ -16,12 +16,20 @@ def residual_network(cls=keras.Model):
     for block in range(2):
         shortcut = x
         if block == 0:
-            shortcut = L.BatchNormalization(name="projection_bn")(L.Conv2D(4, 1, name="projection")(x))
-        x = L.BatchNormalization(name=f"a{block}_bn", momentum=0.8)(L.Conv2D(4, 3, padding="same", name=f"a{block}")(x))
+            shortcut = L.BatchNormalization(name="projection_bn")(
+                L.Conv2D(4, 1, name="projection")(x)
+            )
+        x = L.BatchNormalization(name=f"a{block}_bn", momentum=0.8)(
+            L.Conv2D(4, 3, padding="same", name=f"a{block}")(x)
+        )
         x = L.Activation("relu", name=f"a{block}_relu")(x)
-        x = L.BatchNormalization(name=f"b{block}_bn", gamma_regularizer="l2", beta_constraint="non_neg")(L.Conv2D(4, 1, name=f"b{block}")(x))
+        x = L.BatchNormalization(
+            name=f"b{block}_bn", gamma_regularizer="l2", beta_constraint="non_neg"
+        )(L.Conv2D(4, 1, name=f"b{block}")(x))
         x = L.ReLU(name=f"out{block}")(L.Add(name=f"add{block}")([shortcut, x]))
-    return cls(image, L.Dense(2, name="head")(L.GlobalAveragePooling2D(name="pool")(x)), name="network")
+    return cls(
+        image, L.Dense(2, name="head")(L.GlobalAveragePooling2D(name="pool")(x)), name="network"
+    )
 
 
 class Block(L.Layer):
@@ -53,7 +61,11 @@ def randomize(model):
 
 
 def fused_layers(model):
-    return [layer for layer in model._flatten_layers() if isinstance(layer, tf_fused_bn.FusedBatchNormalization)]
+    return [
+        layer
+        for layer in model._flatten_layers()
+        if isinstance(layer, tf_fused_bn.FusedBatchNormalization)
+    ]
 
 
 def graph_ops(model, batch):
@@ -67,7 +79,9 @@ def trace(model, batch, weights):
     trainable = [w for w in weights if any(w is t for t in model.trainable_weights)]
     with tf.GradientTape() as tape:
         outputs = tf.nest.flatten(model(batch, training=True))
-        loss = sum(tf.reduce_mean(tf.sin(tf.cast(o, "float32"))) for o in outputs) + sum(model.losses)
+        loss = sum(tf.reduce_mean(tf.sin(tf.cast(o, "float32"))) for o in outputs) + sum(
+            model.losses
+        )
     gradients = tape.gradient(loss, trainable)
     results = [*outputs, loss, *tf.nest.flatten(model(batch)), *(w.numpy() for w in weights)]
     if trainable:
@@ -79,7 +93,9 @@ def trace(model, batch, weights):
 
 def assert_same_behaviour(model, other, batch, tolerance=2e-5):
     assert {id(w) for w in other.weights} == {id(w) for w in model.weights}
-    for found, wanted in zip(trace(other, batch, model.weights), trace(model, batch, model.weights), strict=True):
+    for found, wanted in zip(
+        trace(other, batch, model.weights), trace(model, batch, model.weights), strict=True
+    ):
         assert_close(found, wanted, tolerance)
 
 
@@ -100,5 +116,7 @@ def check_fuse(model, batch=None, tmp_path=None, tolerance=2e-5, **arguments):
         stored.save(tmp_path / "m.keras")
         loaded = keras.models.load_model(tmp_path / "m.keras")
         for again in (loaded, tf_fused_bn.unfuse(loaded)):
-            tf.nest.map_structure(lambda a, b: assert_close(a, b, tolerance), again(batch), model(batch))
+            tf.nest.map_structure(
+                lambda a, b: assert_close(a, b, tolerance), again(batch), model(batch)
+            )
     return fused

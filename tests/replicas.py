@@ -33,11 +33,21 @@ def compare_with_one_device(strategy, split, activation, compiled, offset=0.0, s
         return [t[:split] if context.replica_id_in_sync_group == 0 else t[split:] for t in tensors]
 
     def run(shares):
-        found, parameters = strategy.run(lambda given: _step(layer, *given, second_order), (shares,))
-        return [strategy.gather(f, 0) for f in found], strategy.reduce("SUM", parameters, None)
+        found, parameters = strategy.run(
+            lambda given: _step(layer, *given, second_order), (shares,)
+        )
+        return [strategy.gather(f, 0) for f in found], [
+            strategy.reduce("SUM", p, None) for p in parameters
+        ]
 
-    found, parameters = (tf.function(run) if compiled else run)(strategy.experimental_distribute_values_from_function(share))
-    for a, b in zip(found + parameters + layer.get_weights(), wanted + wanted_parameters + single.get_weights(), strict=True):
+    found, parameters = (tf.function(run) if compiled else run)(
+        strategy.experimental_distribute_values_from_function(share)
+    )
+    for a, b in zip(
+        found + parameters + layer.get_weights(),
+        wanted + wanted_parameters + single.get_weights(),
+        strict=True,
+    ):
         assert_close(a, b, 1e-5)
 
 
@@ -52,7 +62,9 @@ def check_fit(strategy):
     def build():
         keras.utils.set_random_seed(0)
         norm = keras.layers.BatchNormalization(synchronized=True, momentum=0.5)
-        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), norm, keras.layers.ReLU()])
+        model = keras.Sequential(
+            [keras.Input((3,)), keras.layers.Dense(4), norm, keras.layers.ReLU()]
+        )
         model.compile("sgd", "mse")
         return model
 

@@ -38,8 +38,19 @@ def assert_close(actual, wanted, tolerance, size=0.0, name=""):
     assert error <= allowed, f"{name} errs by {error:.3g}; {allowed:.3g} is allowed"
 
 
-def reference(x, scale=None, offset=None, mean=None, variance=None, side_input=None, *,
-              axis=-1, is_training=True, activation=None, epsilon=1e-3):
+def reference(
+    x,
+    scale=None,
+    offset=None,
+    mean=None,
+    variance=None,
+    side_input=None,
+    *,
+    axis=-1,
+    is_training=True,
+    activation=None,
+    epsilon=1e-3,
+):
     """y, and the statistics that it used."""
     axes = [a % x.shape.rank for a in np.ravel(axis)]
     others = [a for a in range(x.shape.rank) if a not in axes]
@@ -105,7 +116,9 @@ def check_against_reference(inputs, runner="eager", **options):
         return tf_fused_bn.fused_batch_norm(**given, **options, exponential_avg_factor=0.25)
 
     (y, *running), gradients = RUNNERS[runner](with_gradients(ours))(inputs, dy)
-    (wanted_y, mean, variance), wanted = with_gradients(lambda given: reference(**given, **options))(exact, tf.cast(dy, tf.float64))
+    (wanted_y, mean, variance), wanted = with_gradients(
+        lambda given: reference(**given, **options)
+    )(exact, tf.cast(dy, tf.float64))
     assert y.dtype == dtype
     # An activation can leave far less than the terms whose rounding it passes on.
     assert_close(y, wanted_y, TOLERANCE[dtype], 0.1 * np.linalg.norm(before), "y")
@@ -129,7 +142,11 @@ def run_python(code, *arguments, **environment):
     """In a new process. Returns what it printed."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        cwd=ROOT, env={**os.environ, **environment}, capture_output=True, text=True, timeout=600,
+        cwd=ROOT,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr

@@ -10,7 +10,10 @@ from tests.support import assert_close
 from tf_fused_bn._keras import keras
 
 
-@pytest.mark.parametrize("name", ["ResNet50", "ResNet50V2", "MobileNetV2", "EfficientNetB0", "DenseNet121", "InceptionV3"])
+@pytest.mark.parametrize(
+    "name",
+    ["ResNet50", "ResNet50V2", "MobileNetV2", "EfficientNetB0", "DenseNet121", "InceptionV3"],
+)
 def test_fuses_whole(name):
     """In float64, where no value falls on the other side of a kink."""
     size = 75 if name == "InceptionV3" else 32
@@ -19,14 +22,20 @@ def test_fuses_whole(name):
         models = []
         for _ in range(2):
             keras.utils.set_random_seed(0)
-            models.append(getattr(keras.applications, name)(weights=None, input_shape=(size, size, 3), include_top=False))
+            models.append(
+                getattr(keras.applications, name)(
+                    weights=None, input_shape=(size, size, 3), include_top=False
+                )
+            )
     finally:
         keras.mixed_precision.set_global_policy("float32")
     stock, fused = models[0], tf_fused_bn.fuse(models[1])
     assert not [layer.name for layer in fused.layers if isinstance(layer, (L.Activation, L.ReLU))]
     assert [layer.name for layer in fused.layers] == [layer.name for layer in models[1].layers]
     if name == "ResNet50":
-        kinds = collections.Counter((layer.activation, isinstance(layer.input, list)) for layer in fused_layers(fused))
+        kinds = collections.Counter(
+            (layer.activation, isinstance(layer.input, list)) for layer in fused_layers(fused)
+        )
         assert kinds == {("relu", False): 33, ("relu", True): 16, (None, False): 4}
 
     x = np.random.default_rng(0).normal(size=(4, size, size, 3))

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fused_bn
-from tests.support import *
+from tests.support import ACTIVATIONS, RUNNERS, assert_close, random_inputs, reference
 
 
 def ours(inputs, **options):
@@ -72,7 +72,9 @@ def test_third_order():
 
 def forward_mode(function):
     def jvp(inputs):
-        with tf.autodiff.ForwardAccumulator(inputs, tf.nest.map_structure(tf.cos, inputs)) as accumulator:
+        with tf.autodiff.ForwardAccumulator(
+            inputs, tf.nest.map_structure(tf.cos, inputs)
+        ) as accumulator:
             value = function(inputs)
         return accumulator.jvp(value, unconnected_gradients="zero")
 
@@ -90,18 +92,31 @@ def jacobian(function):
 
 
 def mapped(function):
-    return gradient_of(lambda inputs: tf.cos(tf.vectorized_map(lambda x: function(inputs | {"x": x}), tf.stack([inputs["x"], inputs["x"] ** 2]))))
+    return gradient_of(
+        lambda inputs: tf.cos(
+            tf.vectorized_map(
+                lambda x: function(inputs | {"x": x}), tf.stack([inputs["x"], inputs["x"] ** 2])
+            )
+        )
+    )
 
 
 def looped(function):
     def loop(inputs):
-        return tf.while_loop(lambda i, _: i < 2, lambda i, x: (i + 1, function(inputs | {"x": x})), (0, inputs["x"]), maximum_iterations=2)[1]
+        return tf.while_loop(
+            lambda i, _: i < 2,
+            lambda i, x: (i + 1, function(inputs | {"x": x})),
+            (0, inputs["x"]),
+            maximum_iterations=2,
+        )[1]
 
     return tf.function(gradient_of(lambda inputs: tf.cos(loop(inputs))))
 
 
 def recomputed(function):
-    return gradient_of(lambda inputs: tf.cos(tf.recompute_grad(lambda x: function(inputs | {"x": x}))(inputs["x"])))
+    return gradient_of(
+        lambda inputs: tf.cos(tf.recompute_grad(lambda x: function(inputs | {"x": x}))(inputs["x"]))
+    )
 
 
 def hessian_product(function):
@@ -113,15 +128,28 @@ def across_function(function):
 
 
 @pytest.mark.parametrize("is_training", [True, False])
-@pytest.mark.parametrize("derivative", [forward_mode, jacobian, mapped, looped, recomputed, hessian_product, across_function])
+@pytest.mark.parametrize(
+    "derivative",
+    [forward_mode, jacobian, mapped, looped, recomputed, hessian_product, across_function],
+)
 def test_other_transformations(derivative, is_training):
-    assert_same(derivative, random_inputs((5, 3), dtype="float64", add=True), activation="relu", is_training=is_training)
+    assert_same(
+        derivative,
+        random_inputs((5, 3), dtype="float64", add=True),
+        activation="relu",
+        is_training=is_training,
+    )
 
 
-@pytest.mark.parametrize("function", [
-    lambda v: tf_fused_bn.variance_to_inv_variance(v, 0.1),
-    lambda v: tf_fused_bn.inv_variance_to_variance(v, 0.1, 5),
-])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda v: tf_fused_bn.variance_to_inv_variance(v, 0.1),
+        lambda v: tf_fused_bn.inv_variance_to_variance(v, 0.1, 5),
+    ],
+)
 def test_conversions(function):
-    exact, numeric = tf.test.compute_gradient(function, [tf.constant([0.5, 2, 9], "float64")], delta=1e-6)
+    exact, numeric = tf.test.compute_gradient(
+        function, [tf.constant([0.5, 2, 9], "float64")], delta=1e-6
+    )
     assert_close(exact[0], numeric[0], 1e-7)

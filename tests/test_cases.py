@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import *
+from tests.support import (
+    ACTIVATIONS,
+    DTYPES,
+    RUNNERS,
+    TOLERANCE,
+    assert_close,
+    check_against_reference,
+    random_inputs,
+    run_python,
+    wide,
+    with_gradients,
+)
 from tf_fused_bn import fused_batch_norm
 
 X = np.array([1.0, 2, 3, 4])
@@ -33,11 +44,17 @@ class Harness:
         inputs["x"] = x
         if side_input is not None:
             inputs["side_input"] = self.tensor(side_input)
-        run = with_gradients(lambda given: fused_batch_norm(**given, data_format=self.layout, **options))
-        (y, mean, variance), gradients = RUNNERS[self.runner](run)(inputs, tf.ones_like(x) if dy is None else self.tensor(dy))
+        run = with_gradients(
+            lambda given: fused_batch_norm(**given, data_format=self.layout, **options)
+        )
+        (y, mean, variance), gradients = RUNNERS[self.runner](run)(
+            inputs, tf.ones_like(x) if dy is None else self.tensor(dy)
+        )
         found = {"y": y, "mean": mean, "variance": variance}
         found |= {f"d{k}": v for k, v in gradients.items() if v is not None}
-        return {k: np.squeeze(wide(v)[0].T if v.shape.rank == 3 else wide(v)) for k, v in found.items()}
+        return {
+            k: np.squeeze(wide(v)[0].T if v.shape.rank == 3 else wide(v)) for k, v in found.items()
+        }
 
 
 LAYOUTS = ["NHWC", "NCHW"]
@@ -62,7 +79,9 @@ def test_large_mean(run32):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kind", ["mean 1e6", "outlier first", "outlier last", "outliers", "sorted", "two clusters"])
+@pytest.mark.parametrize(
+    "kind", ["mean 1e6", "outlier first", "outlier last", "outliers", "sorted", "two clusters"]
+)
 def test_hard_data(kind, layout):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2_000_003, 2))
@@ -114,7 +133,9 @@ def test_nan_gets_through(run, activation):
     assert np.isnan(run([1, np.nan, 3, 4], activation=activation)["y"]).all()
     one = [False, True, False, False]
     for is_training in (True, False):
-        found = run(X, side_input=np.where(one, np.nan, 0), activation=activation, is_training=is_training)
+        found = run(
+            X, side_input=np.where(one, np.nan, 0), activation=activation, is_training=is_training
+        )
         assert list(np.isnan(found["y"])) == one
 
 
@@ -130,9 +151,13 @@ def test_one_bad_batch(run, bad):
 @pytest.mark.parametrize("is_training", [True, False])
 def test_empty_batch(run, is_training):
     empty = np.zeros((0, 3))
-    found = run(empty, side_input=empty, activation="relu", mean=9.0, variance=8.0, is_training=is_training)
+    found = run(
+        empty, side_input=empty, activation="relu", mean=9.0, variance=8.0, is_training=is_training
+    )
     assert found["y"].size == found["dx"].size == 0
-    assert [list(found[k]) for k in ("mean", "variance", "dscale", "doffset")] == [[v] * 3 for v in (9, 8, 0, 0)]
+    assert [list(found[k]) for k in ("mean", "variance", "dscale", "doffset")] == [
+        [v] * 3 for v in (9, 8, 0, 0)
+    ]
 
 
 def test_empty_batch_without_old_statistics_gives_nan():
@@ -147,7 +172,9 @@ def test_no_channels():
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("is_training", [True, False])
 def test_statistics_have_no_gradient(is_training, runner):
-    run = with_gradients(lambda given: [sum(fused_batch_norm(**given, is_training=is_training)[1:])])
+    run = with_gradients(
+        lambda given: [sum(fused_batch_norm(**given, is_training=is_training)[1:])]
+    )
     assert set(RUNNERS[runner](run)(random_inputs((4, 2)), tf.ones(2))[1].values()) == {None}
 
 
@@ -156,13 +183,21 @@ def test_frozen_gradient(run):
     assert (list(found["dx"]), found["dscale"], found["doffset"]) == ([0.5] * 4, 5, 4)
 
 
-@pytest.mark.parametrize("activation, function", [
-    ("relu", tf.nn.relu), ("relu6", tf.nn.relu6), ("leaky_relu", tf.nn.leaky_relu), ("hard_silu", lambda v: v * tf.nn.relu6(v + 3) / 6),
-])
+@pytest.mark.parametrize(
+    "activation, function",
+    [
+        ("relu", tf.nn.relu),
+        ("relu6", tf.nn.relu6),
+        ("leaky_relu", tf.nn.leaky_relu),
+        ("hard_silu", lambda v: v * tf.nn.relu6(v + 3) / 6),
+    ],
+)
 def test_slope_at_kinks_is_tensorflows(run, activation, function):
     v = tf.constant([-3.0, 0, 3, 6])
     wanted = with_gradients(lambda v: [function(v)])(v, tf.ones(4))[1]
-    assert_close(run(v, epsilon=0, is_training=False, activation=activation)["dx"], wanted, run.tolerance)
+    assert_close(
+        run(v, epsilon=0, is_training=False, activation=activation)["dx"], wanted, run.tolerance
+    )
 
 
 def test_xla_when_imported_after_the_first_op():

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import *
+from tests.support import RUNNERS, assert_close, run_python
 from tf_fused_bn._library import raw_ops
 
 
 @pytest.mark.parametrize("legacy", ["0", "1"])
 def test_mirrored(legacy):
-    run_python("""
+    run_python(
+        """
         import tensorflow as tf
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -20,7 +21,9 @@ def test_mirrored(legacy):
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         replicas.check_all(strategy)
         replicas.check_fit(strategy)
-    """, TF_USE_LEGACY_KERAS=legacy)
+    """,
+        TF_USE_LEGACY_KERAS=legacy,
+    )
 
 
 def test_two_workers():
@@ -29,12 +32,16 @@ def test_two_workers():
 
     def work(index):
         config = {"cluster": {"worker": workers}, "task": {"type": "worker", "index": index}}
-        run_python("""
+        run_python(
+            """
             import tensorflow as tf
             strategy = tf.distribute.MultiWorkerMirroredStrategy()
             from tests import replicas
             replicas.check_all(strategy)
-        """, TF_CONFIG=json.dumps(config), CUDA_VISIBLE_DEVICES="")
+        """,
+            TF_CONFIG=json.dumps(config),
+            CUDA_VISIBLE_DEVICES="",
+        )
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, range(2)))
@@ -48,11 +55,17 @@ def test_phases(runner):
     def run(xs, dys):
         moments = tf.stack([raw_ops.fused_batch_norm_ex_moments(x, *absent, []) for x in xs])
         results = [raw_ops.fused_batch_norm_ex_normalize(x, *absent, [], moments) for x in xs]
-        inputs = [(dy, x, *absent[:2], *r[3:], [], []) for dy, x, r in zip(dys, xs, results, strict=True)]
-        sums = tf.stack([raw_ops.fused_batch_norm_ex_gradient_sums(*given).sums for given in inputs])
+        inputs = [
+            (dy, x, *absent[:2], *r[3:], [], []) for dy, x, r in zip(dys, xs, results, strict=True)
+        ]
+        sums = tf.stack(
+            [raw_ops.fused_batch_norm_ex_gradient_sums(*given).sums for given in inputs]
+        )
         dxs = [raw_ops.fused_batch_norm_ex_input_gradient(*given, sums).dx for given in inputs]
         return tf.concat([r.y for r in results], 0), tf.concat(dxs, 0)
 
-    y, dx = RUNNERS[runner](run)(*(tf.split(tf.constant(v)[:, None], [1, 3]) for v in ([1.0, 2, 3, 4], [1.0, 0, 0, 0])))
+    y, dx = RUNNERS[runner](run)(
+        *(tf.split(tf.constant(v)[:, None], [1, 3]) for v in ([1.0, 2, 3, 4], [1.0, 0, 0, 0]))
+    )
     assert_close(y[:, 0], np.array([-1.341104, -0.447035, 0.447035, 1.341104]), 1e-6)
     assert_close(dx[:, 0], np.array([0.268542, -0.357521, -0.089514, 0.178492]), 2e-6)

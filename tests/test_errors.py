@@ -5,40 +5,49 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tf_fused_bn
-from tests.support import *
+from tests.support import RUNNERS, random_inputs
 from tf_fused_bn._library import raw_ops
 
 GOOD = random_inputs((4, 3))
 
 
-@pytest.mark.parametrize("change, message", [
-    ({"scale": tf.ones(2)}, r"scale has shape \(2,\), but x of shape \(4, 3\) needs \(3,\)"),
-    ({"offset": tf.ones([1, 3])}, r"offset has shape \(1, 3\)"),
-    ({"scale": tf.ones(0)}, r"scale has shape \(0,\)"),
-    ({"side_input": tf.ones([1, 3])}, r"side_input has shape \(1, 3\).*needs \(4, 3\)"),
-    ({"side_input": tf.ones([4, 3], "float16")}, "side_input is float16, but x is float32"),
-    ({"scale": tf.ones(3, "float64")}, "scale is float64.*cast scale to float32"),
-    ({"x": tf.ones([4, 3], "int32")}, "x is int32"),
-    ({"x": tf.ones([4])}, r"x has shape \(4,\).*at least 2"),
-    ({"x": None}, "x is None"),
-    ({"mean": None, "variance": None, "is_training": False}, "mean and variance are None.*is_training=False"),
-    ({"mean": None, "variance": None, "exponential_avg_factor": 0.5}, "exponential_avg_factor=0.5"),
-    ({"variance": None}, "variance is None"),
-    ({"epsilon": -1}, "epsilon is -1"),
-    ({"epsilon": float("nan")}, "epsilon is nan"),
-    ({"epsilon": "1"}, "epsilon is '1'"),
-    ({"exponential_avg_factor": 2}, "exponential_avg_factor is 2"),
-    ({"negative_slope": np.inf}, "negative_slope is inf"),
-    ({"axis": 2}, "axis is 2"),
-    ({"axis": [1, -1]}, r"axis is \[1, -1\]"),
-    ({"axis": []}, r"axis is \[\]"),
-    ({"axis": 0.5}, "axis is 0.5"),
-    ({"data_format": "CHWN"}, "data_format is 'CHWN'"),
-    ({"activation": "gelu"}, "activation is 'gelu'.*relu6"),
-    ({"activation": type("relu", (), {})}, "activation is <class"),
-    ({"backend": "tpu"}, "backend is 'tpu'"),
-    ({"is_training": "yes"}, "is_training is 'yes'"),
-])
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"scale": tf.ones(2)}, r"scale has shape \(2,\), but x of shape \(4, 3\) needs \(3,\)"),
+        ({"offset": tf.ones([1, 3])}, r"offset has shape \(1, 3\)"),
+        ({"scale": tf.ones(0)}, r"scale has shape \(0,\)"),
+        ({"side_input": tf.ones([1, 3])}, r"side_input has shape \(1, 3\).*needs \(4, 3\)"),
+        ({"side_input": tf.ones([4, 3], "float16")}, "side_input is float16, but x is float32"),
+        ({"scale": tf.ones(3, "float64")}, "scale is float64.*cast scale to float32"),
+        ({"x": tf.ones([4, 3], "int32")}, "x is int32"),
+        ({"x": tf.ones([4])}, r"x has shape \(4,\).*at least 2"),
+        ({"x": None}, "x is None"),
+        (
+            {"mean": None, "variance": None, "is_training": False},
+            "mean and variance are None.*is_training=False",
+        ),
+        (
+            {"mean": None, "variance": None, "exponential_avg_factor": 0.5},
+            "exponential_avg_factor=0.5",
+        ),
+        ({"variance": None}, "variance is None"),
+        ({"epsilon": -1}, "epsilon is -1"),
+        ({"epsilon": float("nan")}, "epsilon is nan"),
+        ({"epsilon": "1"}, "epsilon is '1'"),
+        ({"exponential_avg_factor": 2}, "exponential_avg_factor is 2"),
+        ({"negative_slope": np.inf}, "negative_slope is inf"),
+        ({"axis": 2}, "axis is 2"),
+        ({"axis": [1, -1]}, r"axis is \[1, -1\]"),
+        ({"axis": []}, r"axis is \[\]"),
+        ({"axis": 0.5}, "axis is 0.5"),
+        ({"data_format": "CHWN"}, "data_format is 'CHWN'"),
+        ({"activation": "gelu"}, "activation is 'gelu'.*relu6"),
+        ({"activation": type("relu", (), {})}, "activation is <class"),
+        ({"backend": "tpu"}, "backend is 'tpu'"),
+        ({"is_training": "yes"}, "is_training is 'yes'"),
+    ],
+)
 def test_function(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tf_fused_bn.fused_batch_norm(**GOOD | change)
@@ -46,7 +55,10 @@ def test_function(change, message):
 
 @pytest.mark.parametrize("backend", ["cuda", "cudnn"])
 def test_a_named_back_end_that_declines_says_why(backend):
-    with tf.device("CPU"), pytest.raises(tf.errors.UnimplementedError, match=f"{backend} declined: it runs on a GPU"):
+    with (
+        tf.device("CPU"),
+        pytest.raises(tf.errors.UnimplementedError, match=f"{backend} declined: it runs on a GPU"),
+    ):
         tf_fused_bn.fused_batch_norm(**GOOD, backend=backend)
 
 
@@ -56,7 +68,9 @@ def test_cudnn_declines_under_xla():
 
 
 def test_xla_refuses_a_batch_size_that_depends_on_values():
-    function = RUNNERS["xla"](lambda x: tf_fused_bn.fused_batch_norm(tf.boolean_mask(x, x[:, 0] > 1), None, None))
+    function = RUNNERS["xla"](
+        lambda x: tf_fused_bn.fused_batch_norm(tf.boolean_mask(x, x[:, 0] > 1), None, None)
+    )
     with pytest.raises(tf.errors.OpError, match="depends on values"):
         function(GOOD["x"])
 
@@ -66,24 +80,39 @@ BACKWARD = FORWARD | {"dy": GOOD["x"], "reserve": tf.zeros(24, "uint8"), "y": []
 
 
 @pytest.mark.parametrize("runner", ["eager", "xla"])
-@pytest.mark.parametrize("backward, change, message", [
-    (False, {"scale": tf.ones(2)}, r"scale has shape \[2\], but x of shape \[4,3\] needs \[3\]"),
-    (False, {"side_input": [tf.ones([3, 4])]}, r"side_input has shape \[3,4\].*needs \[4,3\]"),
-    (False, {"side_input": [GOOD["x"]] * 2}, "side_input has 2 tensors"),
-    (False, {"mean": tf.ones(0), "variance": tf.ones(0), "is_training": False}, r"mean has shape \[0\].*needs \[3\]"),
-    (False, {"x": tf.ones([4, 3], "float64")}, "are float, but x is double"),
-    (False, {"x": tf.ones([3])}, "x has rank 1"),
-    (False, {"axis": [2]}, r"axis is \[2\]"),
-    (False, {"epsilon": -1.0}, "epsilon is -1"),
-    (False, {"exponential_avg_factor": 3.0}, "exponential_avg_factor is 3"),
-    (False, {"activation": "gelu"}, "activation is 'gelu'"),
-    (True, {"reserve": tf.zeros(23, "uint8")}, r"reserve has shape \[23\].*needs \[24\]"),
-    (True, {"dy": tf.ones([4, 4])}, r"dy has shape \[4,4\]"),
-    (True, {"variance": tf.ones(0)}, r"variance has shape \[0\]"),
-    (True, {"activation": "silu", "has_side_input": True}, "side_input is NULL"),
-])
+@pytest.mark.parametrize(
+    "backward, change, message",
+    [
+        (
+            False,
+            {"scale": tf.ones(2)},
+            r"scale has shape \[2\], but x of shape \[4,3\] needs \[3\]",
+        ),
+        (False, {"side_input": [tf.ones([3, 4])]}, r"side_input has shape \[3,4\].*needs \[4,3\]"),
+        (False, {"side_input": [GOOD["x"]] * 2}, "side_input has 2 tensors"),
+        (
+            False,
+            {"mean": tf.ones(0), "variance": tf.ones(0), "is_training": False},
+            r"mean has shape \[0\].*needs \[3\]",
+        ),
+        (False, {"x": tf.ones([4, 3], "float64")}, "are float, but x is double"),
+        (False, {"x": tf.ones([3])}, "x has rank 1"),
+        (False, {"axis": [2]}, r"axis is \[2\]"),
+        (False, {"epsilon": -1.0}, "epsilon is -1"),
+        (False, {"exponential_avg_factor": 3.0}, "exponential_avg_factor is 3"),
+        (False, {"activation": "gelu"}, "activation is 'gelu'"),
+        (True, {"reserve": tf.zeros(23, "uint8")}, r"reserve has shape \[23\].*needs \[24\]"),
+        (True, {"dy": tf.ones([4, 4])}, r"dy has shape \[4,4\]"),
+        (True, {"variance": tf.ones(0)}, r"variance has shape \[0\]"),
+        (True, {"activation": "silu", "has_side_input": True}, "side_input is NULL"),
+    ],
+)
 def test_raw_ops(backward, change, message, runner):
-    op, good = (raw_ops.fused_batch_norm_grad_ex, BACKWARD) if backward else (raw_ops.fused_batch_norm_ex, FORWARD)
+    op, good = (
+        (raw_ops.fused_batch_norm_grad_ex, BACKWARD)
+        if backward
+        else (raw_ops.fused_batch_norm_ex, FORWARD)
+    )
     with pytest.raises((tf.errors.OpError, ValueError), match=message):
         RUNNERS[runner](lambda: op(**good | change))()
 
@@ -96,17 +125,22 @@ def test_empty_tensor_with_huge_dimensions():
 
 def test_failed_allocation_can_be_caught():
     with pytest.raises(tf.errors.ResourceExhaustedError):
-        tf_fused_bn.fused_batch_norm(tf.reshape(tf.zeros(0), tf.constant([0, 2**46], "int64")), None, None)
+        tf_fused_bn.fused_batch_norm(
+            tf.reshape(tf.zeros(0), tf.constant([0, 2**46], "int64")), None, None
+        )
 
 
-@pytest.mark.parametrize("arguments, message", [
-    (([1.0], -1, 2), "epsilon is -1"),
-    (([1.0], tf.constant(-1.0), 2), "epsilon is -1"),
-    (([1.0], 0, -2), "sample_size is -2"),
-    (([1.0], 0, 2.5), "sample_size is 2.5"),
-    (([1.0], 0, tf.constant([2, 3])), r"sample_size has shape \[2\]"),
-    (([1], 0, 2), "inv_variance is int32"),
-])
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (([1.0], -1, 2), "epsilon is -1"),
+        (([1.0], tf.constant(-1.0), 2), "epsilon is -1"),
+        (([1.0], 0, -2), "sample_size is -2"),
+        (([1.0], 0, 2.5), "sample_size is 2.5"),
+        (([1.0], 0, tf.constant([2, 3])), r"sample_size has shape \[2\]"),
+        (([1], 0, 2), "inv_variance is int32"),
+    ],
+)
 def test_conversion(arguments, message):
     with pytest.raises((TypeError, ValueError, tf.errors.InvalidArgumentError), match=message):
         tf_fused_bn.inv_variance_to_variance(*arguments)
@@ -119,7 +153,8 @@ OPS = {
     "fused_batch_norm_ex_normalize": FORWARD | {"replica_moments": tf.ones([2, 3, 3], "float64")},
     "fused_batch_norm_grad_ex": BACKWARD,
     "fused_batch_norm_ex_gradient_sums": BACKWARD,
-    "fused_batch_norm_ex_input_gradient": BACKWARD | {"replica_sums": tf.ones([2, 3, 3], "float64")},
+    "fused_batch_norm_ex_input_gradient": BACKWARD
+    | {"replica_sums": tf.ones([2, 3, 3], "float64")},
 }
 ATTRIBUTES = {
     "axis": st.lists(st.sampled_from([-(2**62), -3, -1, 0, 1, 2, 2**32 + 1]), max_size=3),
@@ -138,14 +173,18 @@ def test_hostile_raw_inputs_work_or_name_the_cause(data, op):
         if name in ATTRIBUTES:
             arguments[name] = data.draw(ATTRIBUTES[name])
         elif name in ("side_input", "y"):
-            arguments[name] = [tf.ones(s) for s in data.draw(st.lists(SHAPES | st.just([4, 3]), max_size=2))]
+            arguments[name] = [
+                tf.ones(s) for s in data.draw(st.lists(SHAPES | st.just([4, 3]), max_size=2))
+            ]
         else:
             arguments[name] = tf.ones(data.draw(SHAPES), arguments[name].dtype)
     try:
         results = getattr(raw_ops, op)(**arguments)
     except tf.errors.InvalidArgumentError as error:
         names = [*arguments, "exponential_avg_factor", "negative_slope"]
-        assert any(f"{name} is " in error.message or f"{name} has " in error.message for name in names)
+        assert any(
+            f"{name} is " in error.message or f"{name} has " in error.message for name in names
+        )
     else:
         first = tf.nest.flatten(results)[0]
         assert first.shape == arguments["x"].shape or first.dtype == tf.float64

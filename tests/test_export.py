@@ -14,16 +14,23 @@ def test_saved_model_runs_and_fine_tunes_in_a_new_process(tmp_path):
     model.export(tmp_path / "served", verbose=False)
     module = tf.Module()
     module.weights = [weight.value for weight in model.weights]
-    module.train = tf.function(lambda x: model(x, training=True), input_signature=[tf.TensorSpec([None, 6, 6, 3])])
+    module.train = tf.function(
+        lambda x: model(x, training=True), input_signature=[tf.TensorSpec([None, 6, 6, 3])]
+    )
     tf.saved_model.save(module, str(tmp_path / "tunable"))
 
     for name in ("served", "tunable"):
-        stored = saved_model_pb2.SavedModel.FromString((tmp_path / name / "saved_model.pb").read_bytes())
+        stored = saved_model_pb2.SavedModel.FromString(
+            (tmp_path / name / "saved_model.pb").read_bytes()
+        )
         functions = stored.meta_graphs[0].graph_def.library.function
         nodes = [node for f in functions for node in f.node_def if node.op == "FusedBatchNormEx"]
-        assert nodes and all(not node.device and node.attr["backend"].s in (b"", b"auto") for node in nodes)
+        assert nodes and all(
+            not node.device and node.attr["backend"].s in (b"", b"auto") for node in nodes
+        )
 
-    run_python("""
+    run_python(
+        """
         import sys, numpy as np, tensorflow as tf, tf_fused_bn
         io = np.load(sys.argv[1] + "/io.npz")
         served, tunable = (tf.saved_model.load(f"{sys.argv[1]}/{name}") for name in ("served", "tunable"))
@@ -36,7 +43,9 @@ def test_saved_model_runs_and_fine_tunes_in_a_new_process(tmp_path):
                 for variable, gradient in zip(variables, tape.gradient(losses[-1], variables)):
                     variable.assign_sub(0.005 * gradient)
             assert losses[-1] < 0.8 * losses[0], losses
-    """, tmp_path)
+    """,
+        tmp_path,
+    )
 
 
 def test_unfused_model_needs_tensorflow_alone_and_runs_in_litert(tmp_path):
@@ -44,19 +53,26 @@ def test_unfused_model_needs_tensorflow_alone_and_runs_in_litert(tmp_path):
     x = batch_for(fused, 1)
     np.save(tmp_path / "x.npy", x)
     tf_fused_bn.unfuse(fused).export(tmp_path / "plain", verbose=False)
-    run_python("""
+    run_python(
+        """
         import os, sys, numpy as np, tensorflow as tf
         os.chdir(sys.argv[1])
-        np.save("served.npy", tf.saved_model.load("plain").serve(np.load("x.npy")))
+        loaded = tf.saved_model.load("plain")
+        np.save("served.npy", loaded.serve(np.load("x.npy")))
         open("m.tflite", "wb").write(tf.lite.TFLiteConverter.from_saved_model("plain").convert())
         assert "tf_fused_bn" not in sys.modules
-    """, tmp_path)
-    run_python("""
+    """,
+        tmp_path,
+    )
+    run_python(
+        """
         import os, sys, numpy as np
         from ai_edge_litert.interpreter import Interpreter
         os.chdir(sys.argv[1])
         (y,) = Interpreter("m.tflite").get_signature_runner("serving_default")(image=np.load("x.npy")).values()
         np.save("lite.npy", y)
-    """, tmp_path)
+    """,
+        tmp_path,
+    )
     for name in ("served", "lite"):
         assert_close(np.load(tmp_path / f"{name}.npy"), fused(x), 1e-5)

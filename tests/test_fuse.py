@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.models import *
+from tests.models import (
+    Block,
+    L,
+    assert_same_behaviour,
+    batch_for,
+    check_fuse,
+    fused_layers,
+    graph_ops,
+    randomize,
+    residual_network,
+)
 from tests.support import assert_close
 from tf_fused_bn import FusedBatchNormalization, fuse, unfuse
 from tf_fused_bn._keras import IS_LEGACY, keras
@@ -29,49 +39,63 @@ def test_residual_network(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "tf_fused_bn"):
         fused = check_fuse(residual_network(), tmp_path=tmp_path)
     assert "Fused 5 of 5" in caplog.text and "2 BN + add + relu" in caplog.text
-    assert [pattern(fused, f"{n}_bn") for n in ("projection", "a0", "b0")] == [(None, False), ("relu", False), ("relu", True)]
+    assert [pattern(fused, f"{n}_bn") for n in ("projection", "a0", "b0")] == [
+        (None, False),
+        ("relu", False),
+        ("relu", True),
+    ]
     assert not {"Relu", "AddV2"} & set(graph_ops(fused, batch_for(fused)))
 
 
-@pytest.mark.parametrize("tail, wanted", [
-    (lambda y, x: L.Activation("swish")(y), ("silu", False)),
-    (lambda y, x: L.ReLU(6.0)(y), ("relu6", False)),
-    (lambda y, x: L.ReLU(negative_slope=0.1)(y), ("leaky_relu", False)),
-    (lambda y, x: L.LeakyReLU(0.05)(y + x), ("leaky_relu", True)),
-    (lambda y, x: L.LeakyReLU()(y), ("leaky_relu", False)),
-    (lambda y, x: ops.relu(x + y), ("relu", True)),
-    (lambda y, x: ops.relu6(y), ("relu6", False)),
-    (lambda y, x: ops.silu(y), ("silu", False)),
-    (lambda y, x: ops.leaky_relu(y, 0.4), ("leaky_relu", False)),
-    (lambda y, x: keras.activations.relu(y), ("relu", False)),
-    (lambda y, x: L.Add()([y, x]), (None, True)),
-    # What stays apart.
-    (lambda y, x: L.Add()([L.ReLU()(y), x]), ("relu", False)),
-    (lambda y, x: [L.ReLU()(y), y], (None, False)),
-    (lambda y, x: L.ReLU()(y) * y, (None, False)),
-    (lambda y, x: L.ReLU()(s := L.Add()([x, y])) * s, (None, True)),
-    (lambda y, x: L.ReLU()(L.Add()([y, x[:, :1]])), (None, False)),
-    (lambda y, x: L.ReLU()(L.Add()([y, x, x])), (None, False)),
-    (lambda y, x: y + y, (None, False)),
-    (lambda y, x: y + 1.0, (None, False)),
-    (lambda y, x: L.ReLU(threshold=0.5)(y), (None, False)),
-    (lambda y, x: L.ReLU(5.0)(y), (None, False)),
-    (lambda y, x: L.ReLU(dtype="float64")(y), (None, False)),
-    (lambda y, x: L.ReLU(activity_regularizer="l2")(y), (None, False)),
-    (lambda y, x: L.Activation("gelu")(y), (None, False)),
-    (lambda y, x: (relu := L.ReLU())(y) * relu(x), (None, False)),
-])
+@pytest.mark.parametrize(
+    "tail, wanted",
+    [
+        (lambda y, x: L.Activation("swish")(y), ("silu", False)),
+        (lambda y, x: L.ReLU(6.0)(y), ("relu6", False)),
+        (lambda y, x: L.ReLU(negative_slope=0.1)(y), ("leaky_relu", False)),
+        (lambda y, x: L.LeakyReLU(0.05)(y + x), ("leaky_relu", True)),
+        (lambda y, x: L.LeakyReLU()(y), ("leaky_relu", False)),
+        (lambda y, x: ops.relu(x + y), ("relu", True)),
+        (lambda y, x: ops.relu6(y), ("relu6", False)),
+        (lambda y, x: ops.silu(y), ("silu", False)),
+        (lambda y, x: ops.leaky_relu(y, 0.4), ("leaky_relu", False)),
+        (lambda y, x: keras.activations.relu(y), ("relu", False)),
+        (lambda y, x: L.Add()([y, x]), (None, True)),
+        # What stays apart.
+        (lambda y, x: L.Add()([L.ReLU()(y), x]), ("relu", False)),
+        (lambda y, x: [L.ReLU()(y), y], (None, False)),
+        (lambda y, x: L.ReLU()(y) * y, (None, False)),
+        (lambda y, x: L.ReLU()(s := L.Add()([x, y])) * s, (None, True)),
+        (lambda y, x: L.ReLU()(L.Add()([y, x[:, :1]])), (None, False)),
+        (lambda y, x: L.ReLU()(L.Add()([y, x, x])), (None, False)),
+        (lambda y, x: y + y, (None, False)),
+        (lambda y, x: y + 1.0, (None, False)),
+        (lambda y, x: L.ReLU(threshold=0.5)(y), (None, False)),
+        (lambda y, x: L.ReLU(5.0)(y), (None, False)),
+        (lambda y, x: L.ReLU(dtype="float64")(y), (None, False)),
+        (lambda y, x: L.ReLU(activity_regularizer="l2")(y), (None, False)),
+        (lambda y, x: L.Activation("gelu")(y), (None, False)),
+        (lambda y, x: (relu := L.ReLU())(y) * relu(x), (None, False)),
+    ],
+)
 def test_spellings(tail, wanted, tmp_path):
     model = around(tail)
-    stores = not IS_LEGACY or not any(type(layer).__name__ == "SlicingOpLambda" for layer in model.layers)
+    stores = not IS_LEGACY or not any(
+        type(layer).__name__ == "SlicingOpLambda" for layer in model.layers
+    )
     assert pattern(check_fuse(model, tmp_path=tmp_path if stores else None)) == wanted
 
 
 @pytest.mark.skipif(IS_LEGACY, reason="tf_keras lacks them")
 @pytest.mark.parametrize("name", ["hard_silu", "hard_swish", "relu6", "leaky_relu", "silu"])
 def test_keras_3_activations(name):
-    for function in (getattr(keras.ops if "hard" in name else keras.activations, name), L.Activation(name)):
-        assert pattern(check_fuse(around(lambda y, _, f=function: f(y))))[0] == name.replace("swish", "silu")
+    for function in (
+        getattr(keras.ops if "hard" in name else keras.activations, name),
+        L.Activation(name),
+    ):
+        assert pattern(check_fuse(around(lambda y, _, f=function: f(y))))[0] == name.replace(
+            "swish", "silu"
+        )
 
 
 def test_keep():
@@ -85,17 +109,24 @@ def test_keep():
 @pytest.mark.parametrize("second, wanted", [(L.ReLU, "relu"), (L.LeakyReLU, None)])
 def test_shared_batch_norm(second, wanted, tmp_path):
     a, b, norm = keras.Input((4,)), keras.Input((4,)), L.BatchNormalization(name="bn")
-    model = keras.Model([a, b], {"first": L.ReLU()(norm(a)), "second": second()(L.Add()([norm(b), a]))})
+    model = keras.Model(
+        [a, b], {"first": L.ReLU()(norm(a)), "second": second()(L.Add()([norm(b), a]))}
+    )
     assert check_fuse(model, tmp_path=tmp_path).get_layer("bn").activation == wanted
 
 
 def test_sequential_and_nested(tmp_path):
-    inner = keras.Sequential([keras.Input((2,)), L.Dense(4), L.BatchNormalization(name="bn"), L.ReLU()], name="inner")
+    inner = keras.Sequential(
+        [keras.Input((2,)), L.Dense(4), L.BatchNormalization(name="bn"), L.ReLU()], name="inner"
+    )
     assert pattern(check_fuse(inner, tmp_path=tmp_path)) == ("relu", False)
     base, x = residual_network(), keras.Input((6, 6, 3))
     model = keras.Model(x, inner(base(x, training=False)) + inner(base(x * 2)))
     assert len(fused_layers(check_fuse(model))) == 6
-    check_fuse(keras.Sequential([keras.Input((6, 6, 3)), residual_network(), L.Dense(1)]), tmp_path=tmp_path)
+    check_fuse(
+        keras.Sequential([keras.Input((6, 6, 3)), residual_network(), L.Dense(1)]),
+        tmp_path=tmp_path,
+    )
 
 
 @pytest.mark.parametrize("add", [False, True])
@@ -138,7 +169,9 @@ def test_compile_settings_and_optimizer_state_carry_over(tmp_path):
     models[1] = fuse(models[1])
     models[1].save(tmp_path / "m.keras")
     models.append(keras.models.load_model(tmp_path / "m.keras"))
-    histories = [model.fit(x, target, epochs=2, shuffle=False, verbose=0).history for model in models]
+    histories = [
+        model.fit(x, target, epochs=2, shuffle=False, verbose=0).history for model in models
+    ]
     for model, history in zip(models[1:], histories[1:], strict=True):
         assert_close(history["mae"], histories[0]["mae"], 1e-5)
         for found, wanted in zip(model.get_weights(), models[0].get_weights(), strict=True):
@@ -157,7 +190,9 @@ def test_weight_files(tmp_path):
 
 def test_weight_files_where_some_layers_were_fused_by_hand(tmp_path):
     def build():
-        return keras.Sequential([keras.Input((4,)), L.BatchNormalization(), L.ReLU(), FusedBatchNormalization()])
+        return keras.Sequential(
+            [keras.Input((4,)), L.BatchNormalization(), L.ReLU(), FusedBatchNormalization()]
+        )
 
     source, fused, path = randomize(build()), fuse(build()), str(tmp_path / "m.weights.h5")
     source.save_weights(path)
@@ -168,7 +203,10 @@ def test_weight_files_where_some_layers_were_fused_by_hand(tmp_path):
 def test_custom_layers(tmp_path, caplog):
     x = keras.Input((4,))
     model = keras.Model(x, Block()(Block()(x)))
-    with caplog.at_level(logging.INFO, "tf_fused_bn"), keras.utils.custom_object_scope({"Block": Block}):
+    with (
+        caplog.at_level(logging.INFO, "tf_fused_bn"),
+        keras.utils.custom_object_scope({"Block": Block}),
+    ):
         fused = check_fuse(model, tmp_path=tmp_path)
     assert graph_ops(fused, batch_for(model)).count("FusedBatchNormEx") == 6
     assert "6 lie inside custom layers" in caplog.text and "self.bn([x, shortcut])" in caplog.text
@@ -249,8 +287,15 @@ class HandFused(L.Layer):
 @pytest.mark.parametrize("activation", [None, "relu", "relu6", "leaky_relu", "silu", "hard_silu"])
 def test_unfuse_of_layers_written_as_fused(activation):
     x = keras.Input((4,))
-    y = keras.Sequential([keras.Input((4,)), FusedBatchNormalization(activation=activation), L.Dense(4)])(HandFused()(x))
-    model = randomize(keras.Model(x, FusedBatchNormalization(activation=activation, negative_slope=0.1, name="out")([y, x])))
+    y = keras.Sequential(
+        [keras.Input((4,)), FusedBatchNormalization(activation=activation), L.Dense(4)]
+    )(HandFused()(x))
+    model = randomize(
+        keras.Model(
+            x,
+            FusedBatchNormalization(activation=activation, negative_slope=0.1, name="out")([y, x]),
+        )
+    )
     plain, batch = unfuse(model), batch_for(model)
     assert "FusedBatchNormEx" not in graph_ops(plain, batch) and plain.output_names == ["out"]
     assert_same_behaviour(model, plain, batch)

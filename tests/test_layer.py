@@ -4,13 +4,20 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import *
+from tests.support import ACTIVATIONS, KINKS, RUNNERS, assert_close, wide
 from tf_fused_bn import FusedBatchNormalization
 from tf_fused_bn._keras import IS_LEGACY, keras
 
 X = tf.constant([[1.0], [2], [3], [4]])
 Y = np.array([[-1.341104], [-0.447035], [0.447035], [1.341104]])
-POLICIES = {"float32": 2e-5, "float64": 1e-6, "mixed_float16": 2e-3, "mixed_bfloat16": 2e-2, "float16": 2e-3, "bfloat16": 2e-2}
+POLICIES = {
+    "float32": 2e-5,
+    "float64": 1e-6,
+    "mixed_float16": 2e-3,
+    "mixed_bfloat16": 2e-2,
+    "float16": 2e-3,
+    "bfloat16": 2e-2,
+}
 
 
 def random_configuration(rng):
@@ -32,8 +39,23 @@ def random_configuration(rng):
     if extra == "renorm" and not config["synchronized"]:
         config |= {"renorm": True, "renorm_clipping": {"rmax": 2.0, "dmax": 0.5}}
     if extra == "legacy" and IS_LEGACY:
-        config |= pick({"virtual_batch_size": 3}, {"fused": False}, {"axis": list(range(1, len(shape), 2))}, {"adjustment": lambda shape: (tf.constant(1.5, "float32"), tf.constant(0.5, "float32")), "dtype": "float32"})
-    mask = tf.constant(rng.random(shape[:-1]) < 0.7) if extra == "mask" and config["axis"] == -1 else None
+        config |= pick(
+            {"virtual_batch_size": 3},
+            {"fused": False},
+            {"axis": list(range(1, len(shape), 2))},
+            {
+                "adjustment": lambda shape: (
+                    tf.constant(1.5, "float32"),
+                    tf.constant(0.5, "float32"),
+                ),
+                "dtype": "float32",
+            },
+        )
+    mask = (
+        tf.constant(rng.random(shape[:-1]) < 0.7)
+        if extra == "mask" and config["axis"] == -1
+        else None
+    )
     return shape, config, mask, pick(*ACTIVATIONS), pick(True, False)
 
 
@@ -41,7 +63,10 @@ def random_configuration(rng):
 def test_matches_the_stock_layer(seed):
     rng = np.random.default_rng(seed)
     shape, config, mask, activation, add = random_configuration(rng)
-    stock, fused = keras.layers.BatchNormalization(**config), FusedBatchNormalization(**config, activation=activation)
+    stock, fused = (
+        keras.layers.BatchNormalization(**config),
+        FusedBatchNormalization(**config, activation=activation),
+    )
     x, side, dy = (tf.cast(rng.normal(1, 2, shape), stock.compute_dtype) for _ in range(3))
     stock.build(shape)
     fused.build([shape, shape] if add else shape)
@@ -99,8 +124,13 @@ def test_mask(hidden, runner):
 @pytest.mark.parametrize("masked", [(True, True), (True, False), (False, True)])
 def test_output_mask_is_adds(masked):
     ids = [tf.constant([[1, 0, 0]]), tf.constant([[0, 2, 0]])]
-    inputs = [keras.layers.Embedding(3, 2, mask_zero=m)(i) for i, m in zip(ids, masked, strict=True)]
-    found, wanted = (getattr(layer(inputs), "_keras_mask", None) for layer in (FusedBatchNormalization(), keras.layers.Add()))
+    inputs = [
+        keras.layers.Embedding(3, 2, mask_zero=m)(i) for i, m in zip(ids, masked, strict=True)
+    ]
+    found, wanted = (
+        getattr(layer(inputs), "_keras_mask", None)
+        for layer in (FusedBatchNormalization(), keras.layers.Add())
+    )
     np.testing.assert_array_equal(found, wanted)
 
 
@@ -139,16 +169,28 @@ def functional():
 
 
 def sequential():
-    return keras.Sequential([keras.layers.Dense(4), FusedBatchNormalization(activation="silu", momentum=0.8), keras.layers.Dense(1)])
+    return keras.Sequential(
+        [
+            keras.layers.Dense(4),
+            FusedBatchNormalization(activation="silu", momentum=0.8),
+            keras.layers.Dense(1),
+        ]
+    )
 
 
 DATA = np.random.default_rng(0).normal(size=(250, 4)).astype("float32")
 TARGET = np.maximum(DATA[:, :1], 0) * 2
 
 
-@pytest.mark.parametrize("build, policy, jit", [
-    (sequential, "float32", False), (functional, "mixed_float16", True), (Residual, "mixed_bfloat16", False), (Residual, "float32", True),
-])
+@pytest.mark.parametrize(
+    "build, policy, jit",
+    [
+        (sequential, "float32", False),
+        (functional, "mixed_float16", True),
+        (Residual, "mixed_bfloat16", False),
+        (Residual, "float32", True),
+    ],
+)
 def test_trains_and_is_stored(build, policy, jit, tmp_path):
     keras.utils.set_random_seed(0)
     keras.mixed_precision.set_global_policy(policy)
@@ -162,17 +204,36 @@ def test_trains_and_is_stored(build, policy, jit, tmp_path):
         fresh(DATA)
     finally:
         keras.mixed_precision.set_global_policy("float32")
-    tf.train.Checkpoint(fresh).read(tf.train.Checkpoint(model).write(str(tmp_path / "c"))).expect_partial()
+    tf.train.Checkpoint(fresh).read(
+        tf.train.Checkpoint(model).write(str(tmp_path / "c"))
+    ).expect_partial()
     for restored in (loaded, fresh):
         np.testing.assert_array_equal(restored(DATA), model(DATA))
 
 
 def test_every_argument_is_saved(tmp_path):
     arguments = dict(
-        axis=1, momentum=0.5, epsilon=0.25, center=False, scale=False, beta_initializer="ones", gamma_initializer="zeros",
-        moving_mean_initializer="ones", moving_variance_initializer=keras.initializers.Constant(3.0),
-        beta_regularizer="l1", gamma_regularizer="l2", beta_constraint="non_neg", gamma_constraint="max_norm",
-        synchronized=True, trainable=False, dtype="float64", name="n", activation="leaky_relu", negative_slope=0.5, bessel=True, backend="cpu",
+        axis=1,
+        momentum=0.5,
+        epsilon=0.25,
+        center=False,
+        scale=False,
+        beta_initializer="ones",
+        gamma_initializer="zeros",
+        moving_mean_initializer="ones",
+        moving_variance_initializer=keras.initializers.Constant(3.0),
+        beta_regularizer="l1",
+        gamma_regularizer="l2",
+        beta_constraint="non_neg",
+        gamma_constraint="max_norm",
+        synchronized=True,
+        trainable=False,
+        dtype="float64",
+        name="n",
+        activation="leaky_relu",
+        negative_slope=0.5,
+        bessel=True,
+        backend="cpu",
     )
     model = keras.Sequential([keras.Input((4, 2)), FusedBatchNormalization(**arguments)])
     model.save(tmp_path / "m.keras")
@@ -189,16 +250,22 @@ def test_cudnn_turns_xla_off():
     assert not FusedBatchNormalization(backend="cudnn").supports_jit
 
 
-@pytest.mark.parametrize("act, message", [
-    (lambda: FusedBatchNormalization(activation="gelu"), "activation is 'gelu'"),
-    (lambda: FusedBatchNormalization(epsilon=-1), "epsilon is -1"),
-    (lambda: FusedBatchNormalization(backend="x"), "backend is 'x'"),
-    (lambda: FusedBatchNormalization(renorm=True, bessel=True), "bessel is True"),
-    (lambda: FusedBatchNormalization()([X, X, X]), "inputs has 3 entries"),
-    (lambda: FusedBatchNormalization()([keras.Input((3, 2)), keras.Input((1, 2))]), r"side_input has shape \(None, 1, 2\)"),
-    (lambda: FusedBatchNormalization(axis=2)(X), "axis is 2"),
-    (lambda: FusedBatchNormalization()(keras.Input((None,))), "a known size"),
-])
+@pytest.mark.parametrize(
+    "act, message",
+    [
+        (lambda: FusedBatchNormalization(activation="gelu"), "activation is 'gelu'"),
+        (lambda: FusedBatchNormalization(epsilon=-1), "epsilon is -1"),
+        (lambda: FusedBatchNormalization(backend="x"), "backend is 'x'"),
+        (lambda: FusedBatchNormalization(renorm=True, bessel=True), "bessel is True"),
+        (lambda: FusedBatchNormalization()([X, X, X]), "inputs has 3 entries"),
+        (
+            lambda: FusedBatchNormalization()([keras.Input((3, 2)), keras.Input((1, 2))]),
+            r"side_input has shape \(None, 1, 2\)",
+        ),
+        (lambda: FusedBatchNormalization(axis=2)(X), "axis is 2"),
+        (lambda: FusedBatchNormalization()(keras.Input((None,))), "a known size"),
+    ],
+)
 def test_errors(act, message):
     with pytest.raises(ValueError, match=message):
         act()

@@ -29,7 +29,10 @@ def test_same_bits_on_any_pool_with_many_callers():
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
             print("digests", *set(pool.map(digest, functions * 8)))
     """
-    found = [[line for line in run_python(code, threads).splitlines() if line.startswith("digests")] for threads in (1, 2, 7)]
+    found = [
+        [line for line in run_python(code, threads).splitlines() if line.startswith("digests")]
+        for threads in (1, 2, 7)
+    ]
     assert len(found[0][0].split()) == 2 and found[0] == found[1] == found[2]
 
 
@@ -54,17 +57,26 @@ def test_changing_shapes_do_not_grow_memory():
     assert resident_megabytes() - before < 5
 
 
-@pytest.mark.skipif(not os.environ.get("FUSED_BN_TEST_HUGE"), reason="needs 14 GB: set FUSED_BN_TEST_HUGE=1")
+@pytest.mark.skipif(
+    not os.environ.get("FUSED_BN_TEST_HUGE"), reason="needs 14 GB: set FUSED_BN_TEST_HUGE=1"
+)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_past_two_to_the_31_elements(axis):
     count = (2**31 + 4096) // 8
     pattern = tf.constant([[1], [2], [3], [4]] * np.ones(8), "float16")
-    x = tf.tile(pattern, [count // 4, 1]) if axis else tf.tile(tf.transpose(pattern), [1, count // 4])
+    x = (
+        tf.tile(pattern, [count // 4, 1])
+        if axis
+        else tf.tile(tf.transpose(pattern), [1, count // 4])
+    )
     with tf.GradientTape() as tape:
         tape.watch(x)
         y = tf_fused_bn.fused_batch_norm(x, None, None, axis=axis, activation="relu")[0]
     dx = tape.gradient(y, x, x)
-    for tensor, wanted in ((y, [0, 0, 0.447035, 1.341104]), (dx, [0.445427, -0.894606, 0.447571, 0.001608])):
+    for tensor, wanted in (
+        (y, [0, 0, 0.447035, 1.341104]),
+        (dx, [0.445427, -0.894606, 0.447571, 0.001608]),
+    ):
         rows = tf.reshape(tensor, [-1, 32 if axis else 4])
         for end in (0, rows.shape[0] - 1):
             found = np.asarray(rows)[end]

@@ -5,7 +5,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tf_fused_bn
-from tests.support import *
+from tests.support import (
+    ACTIVATIONS,
+    DTYPES,
+    RUNNERS,
+    TOLERANCE,
+    assert_close,
+    check_against_reference,
+    random_inputs,
+    reference,
+    wide,
+    with_gradients,
+)
 from tf_fused_bn import fused_batch_norm
 from tf_fused_bn._library import raw_ops
 
@@ -38,7 +49,9 @@ def test_compiled(case, activation, add, is_training, runner):
     case += add + 2 * is_training
     shape, axis = LAYOUTS[case % len(LAYOUTS)]
     inputs = random_inputs(shape, axis, DTYPES[case % 4], add)
-    check_against_reference(inputs, runner, axis=axis, activation=activation, is_training=is_training)
+    check_against_reference(
+        inputs, runner, axis=axis, activation=activation, is_training=is_training
+    )
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
@@ -54,13 +67,23 @@ EDGES = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 12
 
 @st.composite
 def problems(draw):
-    shape = draw(st.permutations([draw(EDGES), draw(EDGES), *draw(st.lists(st.integers(1, 2), max_size=3))]))
-    axis = draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, max_size=len(shape) - 1, unique=True))
+    shape = draw(
+        st.permutations([draw(EDGES), draw(EDGES), *draw(st.lists(st.integers(1, 2), max_size=3))])
+    )
+    axis = draw(
+        st.lists(st.integers(0, len(shape) - 1), min_size=1, max_size=len(shape) - 1, unique=True)
+    )
     return shape, axis
 
 
 @settings(max_examples=150)
-@given(problems(), st.sampled_from(DTYPES), st.sampled_from(list(ACTIVATIONS)), st.booleans(), st.booleans())
+@given(
+    problems(),
+    st.sampled_from(DTYPES),
+    st.sampled_from(list(ACTIVATIONS)),
+    st.booleans(),
+    st.booleans(),
+)
 def test_any_shape(problem, dtype, activation, add, is_training):
     shape, axis = problem
     inputs = random_inputs(shape, axis, dtype, add)
@@ -70,8 +93,17 @@ def test_any_shape(problem, dtype, activation, add, is_training):
 @pytest.mark.parametrize("is_training", [True, False])
 @pytest.mark.parametrize("data_format, axis", [("NHWC", -1), ("NCHW", 1)])
 def test_stands_in_for_tensorflows_function(data_format, axis, is_training):
-    arguments = (*random_inputs((4, 3, 5, 6), axis).values(), 1e-2, data_format, is_training, "bn", 0.3)
-    for ours, theirs in zip(fused_batch_norm(*arguments), tf.compat.v1.nn.fused_batch_norm(*arguments), strict=True):
+    arguments = (
+        *random_inputs((4, 3, 5, 6), axis).values(),
+        1e-2,
+        data_format,
+        is_training,
+        "bn",
+        0.3,
+    )
+    for ours, theirs in zip(
+        fused_batch_norm(*arguments), tf.compat.v1.nn.fused_batch_norm(*arguments), strict=True
+    ):
         assert_close(ours, theirs, 1e-5)
 
 
@@ -92,8 +124,19 @@ def test_unknown_dimensions(spec):
 
 def test_takes_keras_functions_and_other_names():
     x = random_inputs((8, 3))["x"]
-    for spelling, name in [(tf.keras.activations.relu, "relu"), (tf.nn.relu6, "relu6"), ("swish", "silu"), (tf.nn.silu, "silu"), ("hard_swish", "hard_silu"), ("linear", None)]:
-        assert_close(fused_batch_norm(x, None, None, activation=spelling)[0], reference(x, activation=name)[0], 1e-5)
+    for spelling, name in [
+        (tf.keras.activations.relu, "relu"),
+        (tf.nn.relu6, "relu6"),
+        ("swish", "silu"),
+        (tf.nn.silu, "silu"),
+        ("hard_swish", "hard_silu"),
+        ("linear", None),
+    ]:
+        assert_close(
+            fused_batch_norm(x, None, None, activation=spelling)[0],
+            reference(x, activation=name)[0],
+            1e-5,
+        )
 
 
 def test_negative_slope():
@@ -114,13 +157,19 @@ def test_reused_buffers_spoil_nothing(activation):
         return results[0], gradients["x"], gradients["side_input"], function(inputs)[0] + 1
 
     inputs = random_inputs((50, 70), add=True)
-    for graph, eager in zip(tf.function(step)(inputs, inputs["x"]), step(inputs, inputs["x"]), strict=True):
+    for graph, eager in zip(
+        tf.function(step)(inputs, inputs["x"]), step(inputs, inputs["x"]), strict=True
+    ):
         np.testing.assert_array_equal(graph, eager)
 
 
 def test_backward_keeps_only_statistics_and_one_bit_per_element():
     inputs = random_inputs((1000, 64), add=True)
-    graph = tf.function(with_gradients(lambda given: fused_batch_norm(**given, activation="relu"))).get_concrete_function(inputs, inputs["x"]).graph
+    graph = (
+        tf.function(with_gradients(lambda given: fused_batch_norm(**given, activation="relu")))
+        .get_concrete_function(inputs, inputs["x"])
+        .graph
+    )
     (backward,) = (op for op in graph.get_operations() if op.type == "FusedBatchNormGradEx")
     assert backward.get_attr("num_side_inputs") == backward.get_attr("num_y") == 0
     side = inputs.pop("side_input")
@@ -130,8 +179,12 @@ def test_backward_keeps_only_statistics_and_one_bit_per_element():
 
 def test_xla_calls_our_kernels_to_train_and_plain_hlo_to_infer():
     def compiled(is_training):
-        function = tf.function(lambda given: fused_batch_norm(**given, is_training=is_training)[0], jit_compile=True)
-        return function.experimental_get_compiler_ir(random_inputs((2, 5, 5, 8), add=True))(stage="optimized_hlo")
+        function = tf.function(
+            lambda given: fused_batch_norm(**given, is_training=is_training)[0], jit_compile=True
+        )
+        return function.experimental_get_compiler_ir(random_inputs((2, 5, 5, 8), add=True))(
+            stage="optimized_hlo"
+        )
 
     training = compiled(True)
     assert "fused_bn_forward" in training

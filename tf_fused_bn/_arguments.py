@@ -26,7 +26,9 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     except (TypeError, ValueError):
         raise TypeError(f"{name} is {value!r}: it must be a Python number.") from None
     if not (math.isfinite(result) and low <= result <= high):
-        bounds = f" and at least {low}" * math.isfinite(low) + f" and at most {high}" * math.isfinite(high)
+        bounds = f" and at least {low}" * math.isfinite(
+            low
+        ) + f" and at most {high}" * math.isfinite(high)
         raise ValueError(f"{name} is {value!r}: it must be finite{bounds}.")
     return result
 
@@ -74,15 +76,21 @@ def channel_axes(x: tf.Tensor, axis: Any, data_format: Any) -> list[int]:
     return sorted(axes)
 
 
-def operand(name: str, value: Any, dtype: tf.DType, shape: tf.TensorShape, x: tf.Tensor) -> tf.Tensor:
+def operand(
+    name: str, value: Any, dtype: tf.DType, shape: tf.TensorShape, x: tf.Tensor
+) -> tf.Tensor:
     try:
         tensor = tf.convert_to_tensor(value, dtype_hint=dtype, name=name)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} is {value!r}: it must be a {dtype.name} tensor.") from error
     if tensor.dtype != dtype:
-        raise TypeError(f"{name} is {tensor.dtype.name}, but x is {x.dtype.name}: cast {name} to {dtype.name}.")
+        raise TypeError(
+            f"{name} is {tensor.dtype.name}, but x is {x.dtype.name}: cast {name} to {dtype.name}."
+        )
     if not tensor.shape.is_compatible_with(shape):
-        raise ValueError(f"{name} has shape {tensor.shape}, but x of shape {x.shape} needs {shape}.")
+        raise ValueError(
+            f"{name} has shape {tensor.shape}, but x of shape {x.shape} needs {shape}."
+        )
     return tensor
 
 

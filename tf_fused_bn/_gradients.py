@@ -83,7 +83,9 @@ def _synchronized_gradient(op: tf.Operation, dy: tf.Tensor, *_: Any) -> Gradient
 
 
 def _normalize_in_plain_ops(
-    inputs: dict[str, tf.Tensor], attributes: dict[str, Any], add_up: Callable[[tf.Tensor], tf.Tensor]
+    inputs: dict[str, tf.Tensor],
+    attributes: dict[str, Any],
+    add_up: Callable[[tf.Tensor], tf.Tensor],
 ) -> tf.Tensor:
     """Up to the activation."""
     x, axes = inputs["x"], attributes["axis"]
@@ -113,7 +115,9 @@ def _normalize_in_plain_ops(
     return tf.reshape(v, shape) + inputs["side_input"]
 
 
-def _second_order(op: tf.Operation, incoming: dict[str, tf.Tensor], synchronized: bool = False) -> Gradients:
+def _second_order(
+    op: tf.Operation, incoming: dict[str, tf.Tensor], synchronized: bool = False
+) -> Gradients:
     """Differentiates a gradient op through plain ops. `incoming` is named by forward's inputs."""
     attributes = _attributes(op)
     has_side_input, has_side_tensor = op.get_attr("has_side_input"), op.get_attr("num_side_inputs")
@@ -150,11 +154,18 @@ def _second_order(op: tf.Operation, incoming: dict[str, tf.Tensor], synchronized
             add_up = _replicas.add_up if synchronized else tf.identity
             y = activate(_normalize_in_plain_ops(inputs, attributes, add_up))
         firsts = inner.gradient(y, [inputs[name] for name in incoming], inputs["dy"])
-        total = tf.add_n([tf.reduce_sum(first * tf.cast(weight, real)) for first, weight in zip(firsts, incoming.values(), strict=True)])
+        total = tf.add_n(
+            [
+                tf.reduce_sum(first * tf.cast(weight, real))
+                for first, weight in zip(firsts, incoming.values(), strict=True)
+            ]
+        )
     found = outer.gradient(total, inputs)
 
     gradients: Gradients = [None] * len(op.inputs)
-    for position, name in enumerate(("dy", "x", "scale", "offset", "mean", "variance", "", "side_input")):
+    for position, name in enumerate(
+        ("dy", "x", "scale", "offset", "mean", "variance", "", "side_input")
+    ):
         if name in originals and _is_given(originals[name]) and found[name] is not None:
             gradients[position] = tf.cast(found[name], originals[name].dtype)
     return gradients
@@ -202,5 +213,10 @@ def _loop(pfor_input: Any) -> Sequence[Any]:
     return wrapped
 
 
-for _name in ("FusedBatchNormEx", "FusedBatchNormGradEx", "VarianceToInvVariance", "InvVarianceToVariance"):
+for _name in (
+    "FusedBatchNormEx",
+    "FusedBatchNormGradEx",
+    "VarianceToInvVariance",
+    "InvVarianceToVariance",
+):
     pfor.RegisterPFor(_name)(_loop)

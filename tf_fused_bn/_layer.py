@@ -68,7 +68,9 @@ class FusedBatchNormalization(StockBatchNormalization):
         self.backend = _arguments.backend(backend)
         self.supports_jit = backend != "cudnn" and not _library.leaves_gpu_unused()
         if self.bessel and self._needs_stock_arithmetic():
-            raise ValueError("bessel is True, which renorm, virtual_batch_size and adjustment lack: leave it out.")
+            raise ValueError(
+                "bessel is True, which renorm, virtual_batch_size and adjustment lack: leave it out."
+            )
 
     def build(self, input_shape: Any) -> None:
         shape = main_shape(input_shape)
@@ -84,7 +86,9 @@ class FusedBatchNormalization(StockBatchNormalization):
         if channels is not None and len(channels) == 1 and known.rank:
             (axis,) = tf.nest.flatten(self.axis)
             if -known.rank <= axis < known.rank and known[axis] not in (None, channels[0]):
-                raise ValueError(f"x has shape {known}, but {self.name} was built for {channels[0]} channels on axis {axis}.")
+                raise ValueError(
+                    f"x has shape {known}, but {self.name} was built for {channels[0]} channels on axis {axis}."
+                )
         return super().compute_output_shape(shape)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
@@ -122,7 +126,9 @@ class FusedBatchNormalization(StockBatchNormalization):
         shape, axes = tf.TensorShape(shape), tf.nest.flatten(self.axis)
         rank = shape.rank or 0
         if rank < 2 or not all(-rank <= a < rank and shape[a] is not None for a in axes):
-            raise ValueError(f"x has shape {shape} and axis is {self.axis}: x needs a rank of at least 2, and a known size on that axis.")
+            raise ValueError(
+                f"x has shape {shape} and axis is {self.axis}: x needs a rank of at least 2, and a known size on that axis."
+            )
 
     def _needs_stock_arithmetic(self, training: bool = True) -> bool:
         if IS_LEGACY and self.virtual_batch_size:  # Its weights have an axis more.
@@ -131,7 +137,9 @@ class FusedBatchNormalization(StockBatchNormalization):
 
     def _normalize(self, x: tf.Tensor, side_input: Any, training: bool, mask: Any) -> tf.Tensor:
         if mask is not None and not IS_LEGACY and mask.shape.rank != x.shape.rank - 1:
-            raise ValueError(f"mask has shape {mask.shape}, but x has shape {x.shape}: it needs one dimension less.")
+            raise ValueError(
+                f"mask has shape {mask.shape}, but x has shape {x.shape}: it needs one dimension less."
+            )
         if self._needs_stock_arithmetic(training):
             return self._normalize_as_stock(x, side_input, training, mask)
 
@@ -163,7 +171,9 @@ class FusedBatchNormalization(StockBatchNormalization):
             ]
         else:
             op = _replicas.forward if synchronized else op
-            y, *moving = _ops.normalize(op, options, x, scale, offset, moving[0], moving[1], side_input)
+            y, *moving = _ops.normalize(
+                op, options, x, scale, offset, moving[0], moving[1], side_input
+            )
         if training:
             for weight, value in zip(weights[2:], moving, strict=True):
                 self._write(weight, value)
@@ -180,7 +190,9 @@ class FusedBatchNormalization(StockBatchNormalization):
         value = tf.cast(value, weight.dtype)
         weight.assign(value if len(weight.shape) == 1 else tf.reshape(value, weight.shape))
 
-    def _masked_moments(self, x: tf.Tensor, mask: tf.Tensor, real: tf.DType, synchronized: bool) -> list[tf.Tensor]:
+    def _masked_moments(
+        self, x: tf.Tensor, mask: tf.Tensor, real: tf.DType, synchronized: bool
+    ) -> list[tf.Tensor]:
         """The mean, the variance and the count of the values that the mask keeps."""
         channel_axes = [axis % x.shape.rank for axis in tf.nest.flatten(self.axis)]
         others = [axis for axis in range(x.shape.rank) if axis not in channel_axes]
@@ -192,19 +204,26 @@ class FusedBatchNormalization(StockBatchNormalization):
             return add_up(tf.reduce_sum(kept, others, keepdims=True))
 
         x = tf.cast(x, real)
-        spans_mask = [tf.shape(x)[a] if a < x.shape.rank - 1 or a in others else 1 for a in range(x.shape.rank)]
+        spans_mask = [
+            tf.shape(x)[a] if a < x.shape.rank - 1 or a in others else 1
+            for a in range(x.shape.rank)
+        ]
         count = total(tf.ones(spans_mask, real))
         mean = total(x) / tf.maximum(count, 1)
         variance = total(tf.square(x - mean)) / tf.maximum(count, 1)
         return [tf.squeeze(value, others) for value in (mean, variance, count)]
 
-    def _normalize_as_stock(self, x: tf.Tensor, side_input: Any, training: bool, mask: Any) -> tf.Tensor:
+    def _normalize_as_stock(
+        self, x: tf.Tensor, side_input: Any, training: bool, mask: Any
+    ) -> tf.Tensor:
         statistics = [w for w in self.non_trainable_weights if training]
         before = [tf.identity(tf.convert_to_tensor(w)) for w in statistics]
         y = StockBatchNormalization.call(self, x, training=training, mask=mask)
         if statistics:  # As in the op, a bad batch leaves them alone.
             after = [tf.convert_to_tensor(w) for w in statistics]
-            usable = tf.reduce_all([tf.math.is_finite(value) for value in after], 0) & (tf.size(x) > 0)
+            usable = tf.reduce_all([tf.math.is_finite(value) for value in after], 0) & (
+                tf.size(x) > 0
+            )
             for weight, old, new in zip(statistics, before, after, strict=True):
                 weight.assign(tf.where(usable, new, old))
         if side_input is not None:

@@ -77,10 +77,20 @@ def fused_batch_norm(
         returns them as given, and so does training for an empty batch or a non-finite channel.
     """
     options = Options(
-        epsilon, is_training, exponential_avg_factor, activation, negative_slope, axis, bessel, backend, data_format
+        epsilon,
+        is_training,
+        exponential_avg_factor,
+        activation,
+        negative_slope,
+        axis,
+        bessel,
+        backend,
+        data_format,
     )
     with tf.name_scope(name or "fused_batch_norm"):
-        return normalize(raw_ops.fused_batch_norm_ex, options, x, scale, offset, mean, variance, side_input)
+        return normalize(
+            raw_ops.fused_batch_norm_ex, options, x, scale, offset, mean, variance, side_input
+        )
 
 
 def _is_absent(statistic: Any) -> bool:
@@ -109,7 +119,9 @@ def normalize(
         raise TypeError(f"x is {x!r}: it must be a float tensor.") from error
     real = _arguments.real_dtype(x)
     axes = _arguments.channel_axes(x, options.axis, options.data_format)
-    attributes = _arguments.scalar_attributes(real, options.epsilon, options.factor, options.activation, options.negative_slope)
+    attributes = _arguments.scalar_attributes(
+        real, options.epsilon, options.factor, options.activation, options.negative_slope
+    )
     attributes["is_training"] = _arguments.flag("is_training", options.is_training)
     attributes["bessel"] = _arguments.flag("bessel", options.bessel)
     attributes["backend"] = _arguments.backend(options.backend)
@@ -174,7 +186,9 @@ def variance_to_inv_variance(variance: TensorLike, epsilon: TensorLike) -> tf.Te
     return raw_ops.variance_to_inv_variance(*_conversion_inputs("variance", variance, epsilon))
 
 
-def inv_variance_to_variance(inv_variance: TensorLike, epsilon: TensorLike, sample_size: TensorLike) -> tf.Tensor:
+def inv_variance_to_variance(
+    inv_variance: TensorLike, epsilon: TensorLike, sample_size: TensorLike
+) -> tf.Tensor:
     """Returns `max(0, 1 / inv_variance**2 - epsilon) * M / max(M - 1, 1)` for M = sample_size."""
     inputs = _conversion_inputs("inv_variance", inv_variance, epsilon)
     if not tf.is_tensor(sample_size):

@@ -29,7 +29,9 @@ def gather(partial: tf.Tensor) -> tf.Tensor:
 def forward(*inputs: Any, **attributes: Any) -> Sequence[tf.Tensor]:
     """FusedBatchNormEx over all replicas' batches."""
     moments = gather(raw_ops.fused_batch_norm_ex_moments(*inputs, **attributes))
-    results: Sequence[tf.Tensor] = raw_ops.fused_batch_norm_ex_normalize(*inputs, moments, **attributes)
+    results: Sequence[tf.Tensor] = raw_ops.fused_batch_norm_ex_normalize(
+        *inputs, moments, **attributes
+    )
     return results
 
 

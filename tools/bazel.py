@@ -25,7 +25,7 @@ def tensorflow_distribution() -> importlib.metadata.Distribution:
             return importlib.metadata.distribution(name)
         except importlib.metadata.PackageNotFoundError:
             continue
-    sys.exit("TensorFlow is not installed: run `pip install tensorflow` first.")
+    raise importlib.metadata.PackageNotFoundError("tensorflow: run `pip install tensorflow` first")
 
 
 def _is_version(bazel: str, version: str) -> bool:

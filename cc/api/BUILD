@@ -35,8 +35,8 @@ cc_library(
     local_defines = if_cuda(["FBN_WITH_CUDA"]),
     visibility = ["//visibility:public"],
     deps = [
-        ":header",
         ":framework_support",
+        ":header",
         "//cc/core",
         "//cc/cpu",
     ] + if_cuda([

@@ -13,7 +13,8 @@ inline void AdviseHugePages(void* buffer, size_t bytes) {
   constexpr size_t kHugePage = size_t{2} << 20;
   const size_t skipped = -reinterpret_cast<uintptr_t>(buffer) % kHugePage;
   if (!buffer || bytes < skipped + kHugePage) return;
-  madvise(static_cast<char*>(buffer) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  madvise(static_cast<char*>(buffer) + skipped, (bytes - skipped) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
 }
 
 }  // namespace fbn

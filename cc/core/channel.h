@@ -76,7 +76,10 @@ class ForwardChannel {
     const double variance = moments.second / moments.count;
     const bool finite = std::isfinite(moments.first) && std::isfinite(variance);
     count_ = moments.count;
-    mean_ = finite ? moments.first : kNan;
+    // Merging the parts' means leaves noise far below what float32 sums resolve. It shows only
+    // where the mean is 0.
+    const bool is_noise = sizeof(Real) == 4 && moments.first * moments.first < 0x1p-90 * variance;
+    mean_ = !finite ? kNan : (is_noise ? 0 : moments.first);
     variance_ = finite ? variance : kNan;
     normalization_.mean = static_cast<Real>(mean_);
     normalization_.residual = static_cast<Real>(mean_ - normalization_.mean);

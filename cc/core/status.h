@@ -44,7 +44,7 @@ Status Unsupported(const Parts&... parts) {
 
 }  // namespace fbn
 
-#define FBN_TRY(expression)                                          \
-  do {                                                               \
+#define FBN_TRY(expression)                                            \
+  do {                                                                 \
     if (::fbn::Status tried = (expression); !tried.ok()) return tried; \
   } while (false)

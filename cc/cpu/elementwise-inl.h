@@ -83,7 +83,8 @@ void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coeffici
 
 template <class T>
 void Normalize(const Problem& p, const ForwardArgs& args, const Coefficients& k, const Span& span) {
-  if (p.inner == 1) return NormalizeSpan<T>(p, args, k, span, InterleavedChannels<T>(p, span.begin));
+  if (p.inner == 1)
+    return NormalizeSpan<T>(p, args, k, span, InterleavedChannels<T>(p, span.begin));
   typename PlanarChannels<T>::LaneTable table;
   NormalizeSpan<T>(p, args, k, span, PlanarChannels<T>(p, span.begin, table));
 }

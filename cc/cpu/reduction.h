@@ -63,7 +63,8 @@ class Reduction {
     };
     for (int64_t i = 0; i < channels; ++i) {
       each_run(i, [&](int64_t column) {
-        std::fill_n(pivots + column, run, summer.Prepare(first + i, IndexOf(top, first + i), column, run));
+        std::fill_n(pivots + column, run,
+                    summer.Prepare(first + i, IndexOf(top, first + i), column, run));
       });
     }
 
@@ -132,7 +133,7 @@ class Reduction {
   }
 
   const Problem& p_;
-  bool by_planes_;    // Whether a row is one value of a channel, and not one step of `outer`.
+  bool by_planes_;     // Whether a row is one value of a channel, and not one step of `outer`.
   int64_t group_ = 1;  // Channels per task.
   int64_t fold_ = 1;
   int64_t rows_;

@@ -10,10 +10,16 @@ TYPES = [
 
 # One object per type, so that they compile side by side.
 OBJECTS = {
-    family + "_" + type.strip("_"): (family + ".cu", ["FBN_TYPE=" + type])
+    family + "_" + type.strip("_"): (
+        family + ".cu",
+        ["FBN_TYPE=" + type],
+    )
     for family, types in [
         ("two_pass", TYPES),
-        ("ring", TYPES[:3]),
+        (
+            "ring",
+            TYPES[:3],
+        ),
     ]
     for type in types
 } | {"per_channel": ("per_channel.cu", [])}

@@ -67,8 +67,8 @@ class ItemArithmetic {
   template <class Activation>
   FBN_DEVICE void Gate(Activation activation, const Values& centered, bool adds, const Item& side,
                        const Item& dy, Values& g) const {
-      BeforeActivation(centered, adds, side, g);
-      FBN_UNROLLED(i, kVector) g[i] = dy[i] * activation.Slope(g[i]);
+    BeforeActivation(centered, adds, side, g);
+    FBN_UNROLLED(i, kVector) g[i] = dy[i] * activation.Slope(g[i]);
   }
 
   static FBN_DEVICE void GateByMask(unsigned positive, const Item& dy, Values& g) {
@@ -81,7 +81,8 @@ class ItemArithmetic {
   FBN_DEVICE void InputGradient(bool training, const Values& centered, const Values& g,
                                 Values& dx) const {
     FBN_UNROLLED(i, kVector) {
-      dx[i] = fma(g[i], K(kGain, i), training ? fma(centered[i], K(kSlope, i), K(kConstant, i)) : 0);
+      dx[i] =
+          fma(g[i], K(kGain, i), training ? fma(centered[i], K(kSlope, i), K(kConstant, i)) : 0);
     }
   }
 

@@ -23,11 +23,14 @@ FBN_DEVICE int ZeroPerThread() { return threadIdx.y; }
 template <int kBytes, bool kLastUse>
 FBN_DEVICE void CopyAsync(unsigned to, const void* from) {
   if constexpr (kBytes == 16 && kLastUse) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(EvictFirst()) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
+                 "l"(from), "l"(EvictFirst())
+                 : "memory");
   } else if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
+                 : "memory");
   }
 }
 
@@ -48,9 +51,11 @@ template <class Item>
 FBN_DEVICE void StoreEvictFirst(void* to, const Item& item) {
   const auto* w = reinterpret_cast<const uint32_t*>(&item);
   if constexpr (sizeof(Item) == 16) {
-    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(EvictFirst()));
+    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(w[0]),
+                 "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(EvictFirst()));
   } else {
-    asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to), "r"(w[0]), "r"(w[1]), "l"(EvictFirst()));
+    asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to), "r"(w[0]),
+                 "r"(w[1]), "l"(EvictFirst()));
   }
 }
 

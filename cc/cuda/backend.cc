@@ -48,7 +48,10 @@ class Call {
 
  public:
   Call(const Problem& p, const Args& args, const Execution& on)
-      : p_(p), args_(args), stream_(static_cast<cudaStream_t>(on.stream)), workspace_(p, on.workspace) {
+      : p_(p),
+        args_(args),
+        stream_(static_cast<cudaStream_t>(on.stream)),
+        workspace_(p, on.workspace) {
     if constexpr (kBackward) {
       alignment_ = Alignment(args.x, args.side_input, args.dy, args.dx, args.dz);
     } else {
@@ -70,7 +73,8 @@ class Call {
         const cudaError_t error = LaunchRing(*plan);
         // Refused where this process may use only some of the GPU.
         const Status status = FromCuda(error, "launching the ring kernel");
-        if (error != cudaErrorCooperativeLaunchTooLarge && error != cudaErrorNotSupported) return status;
+        if (error != cudaErrorCooperativeLaunchTooLarge && error != cudaErrorNotSupported)
+          return status;
       }
     }
     if (needs_sums) FBN_TRY(Sums(replica_table, args_.replicas, nullptr));
@@ -101,7 +105,8 @@ class Call {
     PartialTable<const double> table{replica_table, replicas, p_.channels};
     if (!replica_table && Elements(p_) > 0) {
       const Tiling tiling = PlanSums(p_, alignment_, device_);
-      FBN_TRY(LaunchTwoPass([&](auto path) { return path.Sums(p_, args_, tiling, workspace_.partials, stream_); }));
+      FBN_TRY(LaunchTwoPass(
+          [&](auto path) { return path.Sums(p_, args_, tiling, workspace_.partials, stream_); }));
       table = {workspace_.partials, tiling.parts, p_.channels};
     }
     return FromCuda(FinishChannels(p_, args_, table, workspace_.coefficients, totals, stream_),
@@ -112,7 +117,8 @@ class Call {
     const Tiling tiling = PlanElementwise(p_, alignment_, device_);
     const void* coefficients = p_.training ? workspace_.coefficients : nullptr;
     FBN_TRY(PrepareMask(tiling));
-    return LaunchTwoPass([&](auto path) { return path.Elementwise(p_, args_, tiling, coefficients, stream_); });
+    return LaunchTwoPass(
+        [&](auto path) { return path.Elementwise(p_, args_, tiling, coefficients, stream_); });
   }
 
   Status PrepareMask(const Tiling& tiling) const {

@@ -29,7 +29,9 @@ FBN_DEVICE void AddAcrossLanes(Sums& sums) {
 // How many values are summed in Real. Moments are shifted by one of those values; if it is an
 // outlier, rounding errors grow by this factor.
 template <class T, bool kBackward>
-inline constexpr int kValuesPerFlush = kBackward ? 256 : sizeof(T) == 2 ? 256 : 32;
+inline constexpr int kValuesPerFlush = kBackward        ? 256
+                                       : sizeof(T) == 2 ? 256
+                                                        : 32;
 
 // Every thread of the block makes the same calls, with or without an item.
 template <class Tile, bool kBackward>
@@ -48,7 +50,8 @@ class RowSums {
       : t_(t),
         shared_(shared),
         channel_(tile.channel()),
-        interval_(max(t.per_step.Divide(kValuesPerFlush<typename Tile::T, kBackward> * kWarps), 2U)) {
+        interval_(
+            max(t.per_step.Divide(kValuesPerFlush<typename Tile::T, kBackward> * kWarps), 2U)) {
     Reset();
   }
 
@@ -57,7 +60,8 @@ class RowSums {
     if (--until_flush_ <= 0) {
       if (until_flush_ == 0) Flush();  // It is below 0 only the first time.
       until_flush_ = interval_;
-      if (!kBackward) FBN_UNROLLED(i, kVector) shift_[i] = __shfl_sync(kAllLanes, u[i], channel_ / kVector);
+      if (!kBackward)
+        FBN_UNROLLED(i, kVector) shift_[i] = __shfl_sync(kAllLanes, u[i], channel_ / kVector);
     }
     if (!present) return;
     ++count_;
@@ -94,8 +98,9 @@ class RowSums {
     }
     if (flushed_) __syncthreads();
     if (lane < t_.spread) {
-      const auto put = [&](int row, const Real (&values)[kVector]) {
-        Real* to = static_cast<Real*>(__builtin_assume_aligned(&shared_.sums[row][warp][channel_], kVector > 1 ? 16 : sizeof(Real)));
+      const auto put = [&](int row, const Real(&values)[kVector]) {
+        Real* to = static_cast<Real*>(__builtin_assume_aligned(&shared_.sums[row][warp][channel_],
+                                                               kVector > 1 ? 16 : sizeof(Real)));
         FBN_UNROLLED(i, kVector) to[i] = values[i];
       };
       put(0, first_);

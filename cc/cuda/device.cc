@@ -22,7 +22,8 @@ Status Query(int ordinal, Device* device) {
   int architecture = 0;
   if (const Status loaded = FromCuda(CompiledArchitecture(&architecture), "loading our kernels");
       !loaded.ok()) {
-    return Unsupported(loaded.message(), "; rebuild on this machine, or with FUSED_BN_CUDA_ARCHS=all");
+    return Unsupported(loaded.message(),
+                       "; rebuild on this machine, or with FUSED_BN_CUDA_ARCHS=all");
   }
   device->runs_ring = cooperative && architecture >= 80 && !EnvironmentFlag("FUSED_BN_TWO_PASS");
   return {};

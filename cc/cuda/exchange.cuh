@@ -14,7 +14,10 @@ class Exchange {
  public:
   // `workspace` becomes [channels, parts + 1] mailboxes.
   FBN_DEVICE Exchange(const RingPlan& plan, int part, double* workspace)
-      : t_(plan.tiling), delegates_(plan.delegates), part_(part), mailboxes_(reinterpret_cast<Mailbox*>(workspace)) {}
+      : t_(plan.tiling),
+        delegates_(plan.delegates),
+        part_(part),
+        mailboxes_(reinterpret_cast<Mailbox*>(workspace)) {}
 
   FBN_DEVICE bool delegates() const { return delegates_; }
 
@@ -31,7 +34,8 @@ class Exchange {
   }
 
   FBN_DEVICE void Send(int channel, const Partial& partial) const {
-    Write(At(channel, part_), __double_as_longlong(partial.first), __double_as_longlong(partial.second));
+    Write(At(channel, part_), __double_as_longlong(partial.first),
+          __double_as_longlong(partial.second));
   }
 
   // Whole warps call it, each thread with its MergedChannel, if that exists.
@@ -52,11 +56,13 @@ class Exchange {
         }
         FBN_UNROLLED(i, kBatch) waiting |= IsEmpty(mail[i]);
       } while (waiting);
-      if (first == 0) sums.pivot = __longlong_as_double(__shfl_sync(kAllLanes, mail[0].x, 0, Members()));
+      if (first == 0)
+        sums.pivot = __longlong_as_double(__shfl_sync(kAllLanes, mail[0].x, 0, Members()));
       FBN_UNROLLED(i, kBatch) {
         if (!expects(i)) break;
         const int count = t_.UnitsIn(sender(i)) * values_per_unit;
-        sums.Add({static_cast<double>(count), __longlong_as_double(mail[i].x), __longlong_as_double(mail[i].y)});
+        sums.Add({static_cast<double>(count), __longlong_as_double(mail[i].x),
+                  __longlong_as_double(mail[i].y)});
       }
     }
     delegates_ ? AddAcrossLanes<kWarp>(sums) : AddAcrossLanes<kTeam>(sums);
@@ -92,17 +98,24 @@ class Exchange {
     return mailboxes_[int64_t{channel} * (t_.parts + 1) + part];
   }
 
-  static FBN_DEVICE bool IsEmpty(const Mailbox& mail) { return mail.x == kEmpty || mail.y == kEmpty; }
+  static FBN_DEVICE bool IsEmpty(const Mailbox& mail) {
+    return mail.x == kEmpty || mail.y == kEmpty;
+  }
 
   static FBN_DEVICE void Write(Mailbox& to, long long x, long long y) {
     // Still NaN, as a double or as two floats.
     const auto distinct = [](long long bits) { return bits == kEmpty ? kEmpty - 1 : bits; };
-    asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(&to), "l"(distinct(x)), "l"(distinct(y)) : "memory");
+    asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(&to), "l"(distinct(x)),
+                 "l"(distinct(y))
+                 : "memory");
   }
 
   static FBN_DEVICE Mailbox Read(const Mailbox& from) {
     Mailbox mail;
-    asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];" : "=l"(mail.x), "=l"(mail.y) : "l"(&from) : "memory");
+    asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];"
+                 : "=l"(mail.x), "=l"(mail.y)
+                 : "l"(&from)
+                 : "memory");
     return mail;
   }
 

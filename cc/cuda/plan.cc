@@ -1,17 +1,11 @@
 #include "cc/cuda/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "cc/core/reserve.h"
 
 namespace fbn::cuda {
 namespace {
-
-double Knob(const char* name, double fallback) {  // TUNING
-  const char* v = getenv(name);
-  return v ? atof(v) : fallback;
-}
 
 // Keeps the index of a unit within its part below 2^31.
 constexpr int64_t kMostChunk = int64_t{1} << 30;
@@ -37,7 +31,8 @@ Tiling SliceRows(const Problem& p, int vector) {
   const int64_t slices = CeilDiv(vectors, most_lanes);
   Tiling t{};
   t.vector = vector;
-  t.spread = static_cast<int>(slices == 1 ? vectors : RoundUp<int64_t>(CeilDiv(vectors, slices), 2));
+  t.spread =
+      static_cast<int>(slices == 1 ? vectors : RoundUp<int64_t>(CeilDiv(vectors, slices), 2));
   t.width = t.spread * vector;
   t.step = kWarp / t.spread * kWarps;
   t.slices = CeilDiv<int64_t>(p.channels, t.width);
@@ -64,7 +59,8 @@ Tiling SlicePlanes(const Problem& p, int vector, int warps_per_channel) {
 // Into at most `parts`, none of them empty.
 Tiling Split(Tiling t, int64_t parts) {
   const int64_t steps = CeilDiv<int64_t>(t.units, t.step);
-  const int64_t most_steps = std::min(CeilDiv(steps, std::max<int64_t>(parts, 1)), kMostChunk / t.step);
+  const int64_t most_steps =
+      std::min(CeilDiv(steps, std::max<int64_t>(parts, 1)), kMostChunk / t.step);
   t.chunk = static_cast<int>(most_steps * t.step);
   t.parts = static_cast<int>(CeilDiv(steps, most_steps));
   if (t.planar) {
@@ -108,9 +104,12 @@ class RingModel {
 
   RingPlan Plan(const Tiling& t, int groups) const {
     const double bytes_per_step = 1.0 * groups * t.parts * kThreads * item_bytes_ * shape_.inputs;
-    const int hints = Knob(shape_.side_slots ? "K_HINTZ" : "K_HINT", 3) + 16 * Knob("K_PF", 4);
-    return {t, groups, slots_, static_cast<int>(l2_share_ * device_.l2_bytes / bytes_per_step),
-            slots_ * shape_.SlotBytes(item_bytes_) + side_bytes_, hints, t.parts > Knob("K_DELEG", 8)};
+    return {t,
+            groups,
+            slots_,
+            static_cast<int>(kL2Share * device_.l2_bytes / bytes_per_step),
+            slots_ * shape_.SlotBytes(item_bytes_) + side_bytes_,
+            t.parts > kMostPartsMergedByAll};
   }
 
   double Cost(const RingPlan& plan) const {
@@ -118,19 +117,24 @@ class RingModel {
     const auto steps = static_cast<double>(t.StepsFor(t.chunk));
     const double reread = std::max(0.0, steps - slots_ - shape_.registers);
     const double from_l2 = std::min<double>(reread, plan.l2_items);
-    const double moved = steps * transfers_ + (reread - from_l2 * (1 - l2_cost_)) * shape_.inputs;
+    const double moved =
+        steps * transfers_ + (reread - from_l2 * (1 - kL2ReadCost)) * shape_.inputs;
     const double busy = 1.0 * plan.groups * t.parts / device_.multiprocessors;
-    const double exchange = round_cost_ + part_cost_ * t.parts * t.width / kMostWidth;
+    const double exchange = kExchangeCost + kCostPerPart * t.parts * t.width / kMostWidth;
     const auto rounds = static_cast<double>(CeilDiv<int64_t>(t.slices, plan.groups));
-    return rounds * (moved * item_bytes_ / kVectorBytes * std::max(busy, saturating_) + exchange);
+    return rounds *
+           (moved * item_bytes_ / kVectorBytes * std::max(busy, kSaturatingShare) + exchange);
   }
 
  private:
-  double l2_share_ = Knob("K_L2", 0.45);
-  double l2_cost_ = Knob("K_L2COST", 0.3);
-  double round_cost_ = Knob("K_ROUND", 7);
-  double part_cost_ = Knob("K_PART", 0.03);
-  double saturating_ = Knob("K_SAT", 0.9);
+  // Measured on an H100, where the time is flat within 1% around each.
+  static constexpr double kL2Share = 0.45;  // Data read across its two halves is held in both.
+  static constexpr double kL2ReadCost = 0.3;
+  static constexpr double kExchangeCost = 7;
+  static constexpr double kCostPerPart = 0.03;
+  static constexpr double kSaturatingShare = 0.9;  // Of the multiprocessors.
+  static constexpr int kMostPartsMergedByAll = 16;
+
   RingShape shape_;
   const Device& device_;
   int item_bytes_;
@@ -155,7 +159,7 @@ Tiling PlanSums(const Problem& p, uintptr_t alignment, const Device& device) {
 }
 
 Tiling PlanElementwise(const Problem& p, uintptr_t alignment, const Device& device) {
-  const int64_t kStepsPerBlock = Knob("K_STEPS", 12);
+  constexpr int64_t kStepsPerBlock = 12;
   constexpr int64_t kMostGridHeight = 65535;
   const Tiling t = Slice(p, alignment);
   const int64_t wave = int64_t{2} * device.multiprocessors;
@@ -169,7 +173,7 @@ std::optional<RingPlan> PlanRing(const Problem& p, bool backward, uintptr_t alig
   const RingModel model(p, backward, vector, device);
   const bool unmasked_side = backward && p.has_side_input && !KeepsMask(p);
   if (!device.runs_ring || !model.fits() || !p.training || vector < 4 || unmasked_side ||
-      ValuesPerChannel(p) > kMostChunk || p.channels > kMostChunk || Elements(p) > UINT32_MAX || Knob("K_NORING", 0)) {
+      ValuesPerChannel(p) > kMostChunk || p.channels > kMostChunk || Elements(p) > UINT32_MAX) {
     return std::nullopt;
   }
 
@@ -180,7 +184,6 @@ std::optional<RingPlan> PlanRing(const Problem& p, bool backward, uintptr_t alig
     const int64_t fewest = CeilDiv<int64_t>(t.slices, device.multiprocessors);
     const int64_t most = separable ? std::min(t.slices, fewest + 31) : fewest;
     for (int64_t rounds = fewest; rounds <= most; ++rounds) {
-      if (Knob("K_ROUNDS", 0) && rounds != std::clamp<int64_t>(Knob("K_ROUNDS", 0), fewest, most)) continue;
       const auto groups = static_cast<int>(CeilDiv(t.slices, rounds));
       const int64_t parts = std::min<int64_t>(device.multiprocessors / groups, MostParts(p));
       const RingPlan plan = model.Plan(Split(t, parts), groups);

@@ -55,8 +55,12 @@ struct Tiling {
   // Whether a thread, or two neighbours, fill a byte of the ReLU mask. If not, it starts as zeros.
   bool fills_mask_bytes;
 
-  constexpr int UnitsIn(int part) const { return chunk - (part >= first_short ? step : 0) - (part == final_part ? missing : 0); }
-  constexpr int StepsFor(int count) const { return static_cast<int>(per_step.Divide(count + step - 1)); }
+  constexpr int UnitsIn(int part) const {
+    return chunk - (part >= first_short ? step : 0) - (part == final_part ? missing : 0);
+  }
+  constexpr int StepsFor(int count) const {
+    return static_cast<int>(per_step.Divide(count + step - 1));
+  }
 };
 
 // What the one-kernel path keeps on chip, in items per thread.
@@ -64,7 +68,7 @@ struct RingShape {
   int slots;       // In shared memory, at most.
   int side_slots;  // For forward's side input, which is read once.
   int registers;
-  int depth;  // Loads in flight. More would only delay the first arithmetic, and every exchange.
+  int depth;   // Loads in flight. More would only delay the first arithmetic, and every exchange.
   int inputs;  // Tensors in an item.
   bool has_mask;
   int scratch_bytes;  // Other shared memory.
@@ -74,18 +78,11 @@ struct RingShape {
   }
 };
 
-#ifndef REGB
-#define REGB 5
-#define REGF 14
-#endif
-#ifndef DEPB
-#define DEPB 3
-#define DEPF 5
-#endif
-// The slots fill Hopper's shared memory, and the registers what the arithmetic leaves free.
+// The slots fill Hopper's shared memory, and the registers what the arithmetic leaves free: a
+// spill goes to L2, and cost forward 10% at 16.
 constexpr RingShape RingShapeFor(bool backward, bool adds) {
-  if (backward) return {adds ? 12 : 13, 0, REGB, DEPB, 2, adds, 10 << 10};
-  return {adds ? 22 : 26, adds ? 4 : 0, adds ? REGF - 2 : REGF, DEPF, 1, false, 15 << 10};
+  if (backward) return {adds ? 12 : 13, 0, 5, 3, 2, adds, 10 << 10};
+  return {adds ? 22 : 26, adds ? 4 : 0, adds ? 12 : 14, 5, 1, false, 15 << 10};
 }
 
 struct RingPlan {
@@ -94,7 +91,6 @@ struct RingPlan {
   int slots;
   int l2_items;  // Of the items that a thread reads twice, how many L2 is asked to keep.
   int shared_bytes;
-  int hints;
   bool delegates;  // See exchange.cuh.
 };
 

@@ -34,7 +34,8 @@ class RegisterFile {
 
   // Volatile, so that the branches are not merged back into an indexed access.
   static FBN_DEVICE void Move(const Value& from, Value& to) {
-    FBN_UNROLLED(i, Value::kWords) asm volatile("mov.b32 %0, %1;" : "=r"(to.words[i]) : "r"(from.words[i]));
+    FBN_UNROLLED(i, Value::kWords)
+    asm volatile("mov.b32 %0, %1;" : "=r"(to.words[i]) : "r"(from.words[i]));
   }
 
   Value values_[kSize];

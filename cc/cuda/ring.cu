@@ -7,14 +7,6 @@
 #include "cc/cuda/mask.cuh"
 #include "cc/cuda/ring.cuh"
 
-#ifdef TIMELINE  // TUNING
-__device__ unsigned long long g_stamps[132][32];
-extern "C" __attribute__((visibility("default"))) void fbn_stamps(void* out) { cudaMemcpyFromSymbol(out, g_stamps, sizeof(g_stamps)); void* a; cudaGetSymbolAddress(&a, g_stamps); cudaMemset(a, 0, sizeof(g_stamps)); }
-#define STAMP() if (threadIdx.x == 0 && stamp < 32) { unsigned long long now; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); g_stamps[blockIdx.y * gridDim.x + blockIdx.x][stamp++] = now; }
-#else
-#define STAMP()
-#endif
-
 namespace fbn::cuda {
 namespace {
 
@@ -30,7 +22,8 @@ struct RingForward {
   static FBN_DEVICE Items MakeRing(const Problem& p, const Args& args, const RingPlan& plan,
                                    int steps, void* shared) {
     uint8_t* mask = MaskIn(p, args.reserve);
-    if (kAdds && mask && plan.tiling.fills_mask_bytes && blockIdx.x + blockIdx.y + threadIdx.x == 0) {
+    if (kAdds && mask && plan.tiling.fills_mask_bytes &&
+        blockIdx.x + blockIdx.y + threadIdx.x == 0) {
       ClearMaskPadding(p, mask);
     }
     return {plan, steps, shared, args.x, args.side_input, nullptr};
@@ -50,14 +43,15 @@ struct RingForward {
     });
   }
 
-  static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& t, const Tile& tile,
-                               const Math& math, Items& ring) {
+  static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& t,
+                               const Tile& tile, const Math& math, Items& ring) {
     uint8_t* mask = kAdds ? MaskIn(p, args.reserve) : nullptr;
     WithActivation(p, [&](auto activation) {
       ring.SecondPass(tile, [&](int k, const auto& entry, const Item& side) {
         typename Math::Values y;
         const unsigned positive = math.Normalize(activation, entry.item(0), kAdds, side, y);
-        if (tile.Has(k)) StoreEvictFirst(static_cast<typename Tile::T*>(args.y) + tile.Index(k), Item::Round(y));
+        if (tile.Has(k))
+          StoreEvictFirst(static_cast<typename Tile::T*>(args.y) + tile.Index(k), Item::Round(y));
         if (std::is_same_v<decltype(activation), Relu> && mask) {
           WriteMask<Tile::kVector>(t, mask, tile.MaskBit(k), positive, tile.Has(k));
         }
@@ -88,11 +82,13 @@ struct RingBackward {
 
   // Calls pass(gate), where gate(k, entry, centered, g) computes the last two.
   template <class Pass>
-  static FBN_DEVICE void WithGate(const Problem& p, const Math& math, const Tile& tile, const Pass& pass) {
+  static FBN_DEVICE void WithGate(const Problem& p, const Math& math, const Tile& tile,
+                                  const Pass& pass) {
     const auto run = [&](auto activation) {
       pass([&](int k, const typename Items::Entry& entry, Values& centered, Values& g) {
         math.Center(entry.item(0), centered);
-        if (kAdds) return Math::GateByMask(entry.mask() >> (tile.MaskBit(k) & 31), entry.item(1), g);
+        if (kAdds)
+          return Math::GateByMask(entry.mask() >> (tile.MaskBit(k) & 31), entry.item(1), g);
         math.Gate(activation, centered, false, {}, entry.item(1), g);
       });
     };
@@ -115,8 +111,8 @@ struct RingBackward {
     });
   }
 
-  static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& /*t*/, const Tile& tile,
-                               const Math& math, Items& ring) {
+  static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& /*t*/,
+                               const Tile& tile, const Math& math, Items& ring) {
     using T = typename Tile::T;
     WithGate(p, math, tile, [&](const auto& gate) {
       ring.SecondPass(tile, [&](int k, const auto& entry, const Item& /*side*/) {
@@ -125,7 +121,8 @@ struct RingBackward {
         math.InputGradient(true, centered, g, dx);
         if (!tile.Has(k)) return;
         StoreEvictFirst(static_cast<T*>(args.dx) + tile.Index(k), Item::Round(dx));
-        if (kAdds && args.dz) StoreEvictFirst(static_cast<T*>(args.dz) + tile.Index(k), Item::Round(g));
+        if (kAdds && args.dz)
+          StoreEvictFirst(static_cast<T*>(args.dz) + tile.Index(k), Item::Round(g));
       });
     });
   }
@@ -141,10 +138,9 @@ __global__ __launch_bounds__(kThreads, 1) void RingKernel(const Problem p,
   extern __shared__ uint4 slots[];
   __shared__ typename Sums::Shared scratch;
   __shared__ SliceCoefficients<float> coefficients;
-  static_assert(sizeof(scratch) + sizeof(coefficients) <= RingShapeFor(kBackward, false).scratch_bytes);
+  static_assert(sizeof(scratch) + sizeof(coefficients) <=
+                RingShapeFor(kBackward, false).scratch_bytes);
 
-  int stamp = 0;
-  STAMP();
   const Tiling& t = plan.tiling;
   const int part = blockIdx.y;
   const auto channels = static_cast<int>(p.channels);
@@ -161,25 +157,22 @@ __global__ __launch_bounds__(kThreads, 1) void RingKernel(const Problem p,
 
   // These loads go first, or they would queue behind the items.
   const auto first_channel = load_channel(blockIdx.x, own % kMostWidth);
-  STAMP();
   auto ring = Pass::MakeRing(p, args, plan, StepsIn(t, part), slots);
   ring.Start(Tile(p, t, blockIdx.x, part));
-  STAMP();
   if (t.parts > 1) {
-    for (int slice = blockIdx.x; exists(slice, own); slice += plan.groups) exchange.Clear(index(slice, own));
+    for (int slice = blockIdx.x; exists(slice, own); slice += plan.groups)
+      exchange.Clear(index(slice, own));
   }
   if constexpr (kBackward) {
     if (own < kMostWidth) coefficients.Set(own, first_channel.affine());
     __syncthreads();
   }
-  STAMP();
 
   for (int slice = blockIdx.x; slice < t.slices; slice += plan.groups) {
     const bool has_next = slice + plan.groups < t.slices;
     const Tile tile(p, t, slice, part);
     Sums sums(t, tile, scratch);
     Pass::Sum(p, tile, coefficients, ring, sums);
-    STAMP();
 
     const int merged = exchange.MergedChannel();
     const bool merges = exists(slice, merged);
@@ -188,45 +181,44 @@ __global__ __launch_bounds__(kThreads, 1) void RingKernel(const Problem p,
     if (t.parts > 1 && TeamMember() == 0 && exists(slice, TeamChannel())) {
       exchange.Send(index(slice, TeamChannel()), total);
     }
-    STAMP();
     // Here and not at the start, where its fence would wait for the loads in flight.
     if (t.parts > 1 && slice == blockIdx.x) cooperative_groups::this_grid().sync();
     ring.Turn(tile, Tile(p, t, slice + plan.groups, part));
     if (t.parts > 1 && __any_sync(kAllLanes, merges)) {
       total = exchange.Merge<SumsOf<kBackward>>(index(slice, merged), merges);
     }
-    STAMP();
     const bool leads = merges && exchange.Member() == 0;
     using Resolved = decltype(channel.Resolve(p, total));
     if (leads) {
       const Resolved resolved = channel.Resolve(p, total);
-      exchange.delegates() ? exchange.Post(index(slice, merged), resolved) : coefficients.Set(merged, resolved);
+      exchange.delegates() ? exchange.Post(index(slice, merged), resolved)
+                           : coefficients.Set(merged, resolved);
       if (exchange.delegates() || part == 0) channel.Store(p, args);
     }
-    STAMP();
     __syncwarp();
-    if (exchange.delegates() && exists(slice, own)) coefficients.Set(own, exchange.Collect<Resolved>(index(slice, own)));
+    if (exchange.delegates() && exists(slice, own))
+      coefficients.Set(own, exchange.Collect<Resolved>(index(slice, own)));
     __syncthreads();
-    STAMP();
 
     const typename Pass::Math math(tile, coefficients);
     if constexpr (kBackward) {
       if (has_next) {
         __syncthreads();
-        if (own < kMostWidth) coefficients.Set(own, load_channel(slice + plan.groups, own).affine());
+        if (own < kMostWidth)
+          coefficients.Set(own, load_channel(slice + plan.groups, own).affine());
       }
     }
     Pass::Write(p, args, t, tile, math, ring);
     if (has_next) ring.Start(Tile(p, t, slice + plan.groups, part));
     if (kBackward && has_next) __syncthreads();
-    STAMP();
   }
 #endif
 }
 
 template <class Tile, bool kAdds, class Args>
 const void* Kernel() {
-  using Pass = std::conditional_t<kIsBackward<Args>, RingBackward<Tile, kAdds>, RingForward<Tile, kAdds>>;
+  using Pass =
+      std::conditional_t<kIsBackward<Args>, RingBackward<Tile, kAdds>, RingForward<Tile, kAdds>>;
   return reinterpret_cast<const void*>(&RingKernel<Tile, Pass>);
 }
 
@@ -238,10 +230,11 @@ cudaError_t Ring<T>::Run(const Problem& p, const Args& args, const RingPlan& pla
                          cudaStream_t stream) {
   return WithTile<T, uint32_t, false>(plan.tiling, [&](auto tile) {
     using Tile = typename decltype(tile)::type;
-    const void* kernel = p.has_side_input ? Kernel<Tile, true, Args>() : Kernel<Tile, false, Args>();
+    const void* kernel =
+        p.has_side_input ? Kernel<Tile, true, Args>() : Kernel<Tile, false, Args>();
     // The same size for every call of this kernel on this GPU, so threads cannot disagree.
-    const cudaError_t error =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.shared_bytes);
+    const cudaError_t error = cudaFuncSetAttribute(
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.shared_bytes);
     if (error != cudaSuccess) return error;
     const void* arguments[] = {&p, &args, &plan, &partials};
     return cudaLaunchCooperativeKernel(kernel, dim3(plan.groups, plan.tiling.parts), kThreads,

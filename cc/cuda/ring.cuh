@@ -17,6 +17,7 @@ class ItemRing {
   static constexpr int kDepth = kShape.depth;
   static constexpr int kSideSlots = kShape.side_slots;
   static constexpr int kKept = kShape.registers;
+  static constexpr int kPrefetched = 4;
   static constexpr int kInputs = kShape.inputs;
   static constexpr bool kHasMask = kShape.has_mask;
 
@@ -86,7 +87,7 @@ class ItemRing {
       CommitCopies();
     }
 #pragma unroll 1
-    for (int i = 0; i < plan_.hints >> 4; ++i) {
+    for (int i = 0; i < kPrefetched; ++i) {
       if (kSideSlots) {
         const int k = steps_ - 1 - kSideSlots - i;
         if (k >= 0 && tile.Has(k)) PrefetchToL2(second_ + tile.Index(k));
@@ -123,7 +124,8 @@ class ItemRing {
   // For the first pass. L2 is left to the last of the items that are read twice.
   FBN_DEVICE void FirstFill(const Tile& tile, int k, int slot) const {
     if (!tile.Has(k)) return;
-    static_cast<unsigned>(k - first_in_l2_) < in_l2_ ? Fill<false>(tile, k, slot) : Fill<true>(tile, k, slot);
+    static_cast<unsigned>(k - first_in_l2_) < in_l2_ ? Fill<false>(tile, k, slot)
+                                                     : Fill<true>(tile, k, slot);
   }
 
   template <bool kLastUse>
@@ -155,7 +157,8 @@ class ItemRing {
   }
 
   FBN_DEVICE void Write(const Entry& entry) const {
-    FBN_UNROLLED(input, kInputs) SharedAt<Item>(base_ + slot_ + input * kTensorBytes) = entry.item(input);
+    FBN_UNROLLED(input, kInputs)
+    SharedAt<Item>(base_ + slot_ + input * kTensorBytes) = entry.item(input);
     if (kHasMask) SharedAt<uint32_t>(MaskSlot(slot_)) = entry.mask();
   }
 

@@ -65,7 +65,8 @@ class PlaneTile {
     const Int plane = first / Int(p.inner);
     const Int to_next_plane = ((plane + 1) * Int(p.inner) - first) / kSize;
     // Shifted so that dividing by plane_units counts the planes crossed, even where it is capped.
-    const auto phase = static_cast<uint32_t>(t.plane_units - min(to_next_plane, Int{t.plane_units}));
+    const auto phase =
+        static_cast<uint32_t>(t.plane_units - min(to_next_plane, Int{t.plane_units}));
     unit_ = phase + unit;
     gap_ = (p.channels - 1) * p.inner;
     start_ = first + plane * gap_ + channel * p.inner - Int{phase} * kSize;
@@ -89,9 +90,7 @@ class PlaneTile {
   Int gap_;
 };
 
-FBN_DEVICE int StepsIn(const Tiling& t, int part) {
-  return t.StepsFor(t.UnitsIn(part));
-}
+FBN_DEVICE int StepsIn(const Tiling& t, int part) { return t.StepsFor(t.UnitsIn(part)); }
 
 template <class Type>
 struct Tag {
@@ -111,7 +110,8 @@ cudaError_t WithTile(const Tiling& t, const Function& function) {
   if constexpr (sizeof(T) == 2) {
     if (t.vector == 4) return function(Tag<PlaneTile<T, 4, Int>>());
   }
-  return t.planar ? function(Tag<PlaneTile<T, kFull, Int>>()) : function(Tag<RowTile<T, kFull, Int>>());
+  return t.planar ? function(Tag<PlaneTile<T, kFull, Int>>())
+                  : function(Tag<RowTile<T, kFull, Int>>());
 }
 
 }  // namespace fbn::cuda

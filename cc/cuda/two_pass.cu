@@ -26,7 +26,8 @@ FBN_DEVICE ItemArithmetic<Tile> LoadArithmetic(const Problem& p, const Args& arg
   const int64_t channel = int64_t{blockIdx.x} * t.width + threadIdx.x;
   if (threadIdx.x < t.width && channel < p.channels) {
     if (coefficients) {
-      FBN_UNROLLED(row, kUsed) slice.values[row][threadIdx.x] = coefficients[row * p.channels + channel];
+      FBN_UNROLLED(row, kUsed)
+      slice.values[row][threadIdx.x] = coefficients[row * p.channels + channel];
     } else if constexpr (kIsBackward<Args>) {
       slice.Set(threadIdx.x, BackwardChannel<Real>(p, args, channel).affine());
     } else {
@@ -67,7 +68,9 @@ struct BackwardItem {
                        typename Math::Values& centered, typename Math::Values& g) const {
     math.Center(x, centered);
     if (KeepsMask(p)) return Math::GateByMask(mask >> (mask_bit & 7), dy, g);
-    WithActivation(p, [&](auto activation) { math.Gate(activation, centered, RereadsSideInput(p), side, dy, g); });
+    WithActivation(p, [&](auto activation) {
+      math.Gate(activation, centered, RereadsSideInput(p), side, dy, g);
+    });
   }
 
   Item x;
@@ -112,9 +115,11 @@ __global__ __launch_bounds__(kThreads, kIsBackward<Args> ? 1 : 2) void SumsKerne
 }
 
 template <class Tile, bool kAdds>
-__global__ __launch_bounds__(kThreads, 2) void NormalizeKernel(
-    const Problem p, const ForwardArgs args, const Tiling t,
-    const RealOf<typename Tile::T>* coefficients, bool blends) {
+__global__ __launch_bounds__(kThreads,
+                             2) void NormalizeKernel(const Problem p, const ForwardArgs args,
+                                                     const Tiling t,
+                                                     const RealOf<typename Tile::T>* coefficients,
+                                                     bool blends) {
   using Math = ItemArithmetic<Tile>;
   using Item = typename Math::Item;
   struct Inputs {
@@ -135,7 +140,9 @@ __global__ __launch_bounds__(kThreads, 2) void NormalizeKernel(
       [&](int k, const Inputs& inputs) {
         typename Math::Values y;
         unsigned positive;
-        WithActivation(p, [&](auto activation) { positive = math.Normalize(activation, inputs.x, kAdds, inputs.side, y); });
+        WithActivation(p, [&](auto activation) {
+          positive = math.Normalize(activation, inputs.x, kAdds, inputs.side, y);
+        });
         if (tile.Has(k)) StoreBlendedItem<Item>(y, args.blend, blends, args.y, tile.Index(k));
         if (mask) WriteMask<Tile::kVector>(t, mask, tile.MaskBit(k), positive, tile.Has(k));
       });
@@ -196,9 +203,9 @@ cudaError_t TwoPass<T>::Elementwise(const Problem& p, const Args& args, const Ti
   });
 }
 
-#define FBN_INSTANTIATE(Args)                                                                    \
-  template cudaError_t TwoPass<FBN_TYPE>::Sums(const Problem&, const Args&, const Tiling&,       \
-                                               double*, cudaStream_t);                           \
+#define FBN_INSTANTIATE(Args)                                                                     \
+  template cudaError_t TwoPass<FBN_TYPE>::Sums(const Problem&, const Args&, const Tiling&,        \
+                                               double*, cudaStream_t);                            \
   template cudaError_t TwoPass<FBN_TYPE>::Elementwise(const Problem&, const Args&, const Tiling&, \
                                                       const void*, cudaStream_t);
 FBN_INSTANTIATE(ForwardArgs)

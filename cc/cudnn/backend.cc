@@ -21,15 +21,20 @@ class CudnnBackend final : public Backend {
   }
 
   Status Accepts(const Problem& p) const override {
-    const auto name = [&] { return "cuDNN " + ToString(library_.cap ? library_.cap : library_.version); };
+    const auto name = [&] {
+      return "cuDNN " + ToString(library_.cap ? library_.cap : library_.version);
+    };
     if (p.deterministic) return Unsupported("cuDNN does not promise repeatable results");
     if (Elements(p) > kMostElements) {
-      return Unsupported("x has ", Elements(p), " elements, and cuDNN takes at most ", kMostElements);
+      return Unsupported("x has ", Elements(p), " elements, and cuDNN takes at most ",
+                         kMostElements);
     }
-    if (p.dtype == FBN_BFLOAT16 && !library_.features.bfloat16) return Unsupported(name(), " has no bfloat16");
+    if (p.dtype == FBN_BFLOAT16 && !library_.features.bfloat16)
+      return Unsupported(name(), " has no bfloat16");
     // In float, so that a float 1e-5, which is a little less, passes.
     if (static_cast<float>(p.epsilon) < static_cast<float>(MinEpsilon())) {
-      return Unsupported("epsilon is ", p.epsilon, ", and ", name(), " needs at least ", MinEpsilon());
+      return Unsupported("epsilon is ", p.epsilon, ", and ", name(), " needs at least ",
+                         MinEpsilon());
     }
     if (p.training && ValuesPerChannel(p) == 1 && p.epsilon == 0) {
       return Unsupported("cuDNN divides 0 by 0 for one value per channel with epsilon 0");
@@ -86,7 +91,8 @@ class CudnnBackend final : public Backend {
   }
 
   Status Find(const Problem& p, fbn_context* context, Setting* setting) const {
-    if (!context) return InvalidArgument("context is NULL, but cudnn needs one: see fbn_context_create");
+    if (!context)
+      return InvalidArgument("context is NULL, but cudnn needs one: see fbn_context_create");
     std::call_once(context->created, [&] { context->state = std::make_shared<Context>(library_); });
     setting->context = static_cast<Context*>(context->state.get());
     Sizes native;
@@ -102,9 +108,11 @@ class CudnnBackend final : public Backend {
     Context::Lease handle;
     FBN_TRY(Find(p, on.context, &setting));
     FBN_TRY(setting.context->LeaseHandle(setting.device, &handle));
-    FBN_TRY(library_.Check(library_.call.set_stream(handle.get(), on.stream), "setting the stream"));
-    return function(Call{platform_, p, setting.engines, handle.get(), std::max(p.epsilon, MinEpsilon()), on.stream,
-                         Workspace(p, setting.engines, setting.native_bytes, backward, on.workspace)});
+    FBN_TRY(
+        library_.Check(library_.call.set_stream(handle.get(), on.stream), "setting the stream"));
+    return function(Call{
+        platform_, p, setting.engines, handle.get(), std::max(p.epsilon, MinEpsilon()), on.stream,
+        Workspace(p, setting.engines, setting.native_bytes, backward, on.workspace)});
   }
 
   Platform platform_;
@@ -114,7 +122,8 @@ class CudnnBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> MakeBackend(const Platform& platform, const Library& library, Status opened) {
+std::unique_ptr<Backend> MakeBackend(const Platform& platform, const Library& library,
+                                     Status opened) {
   return std::make_unique<CudnnBackend>(platform, library, std::move(opened));
 }
 

@@ -16,7 +16,8 @@ struct Platform {
 };
 
 // `opened` is the result of opening `library`.
-std::unique_ptr<Backend> MakeBackend(const Platform& platform, const Library& library, Status opened);
+std::unique_ptr<Backend> MakeBackend(const Platform& platform, const Library& library,
+                                     Status opened);
 
 // On the GPU, with the process's cuDNN.
 const Backend& GetBackend();

@@ -30,7 +30,8 @@ class Steps {
   // The vectors of zeros and ones, which are filled on first use.
   Status NeedConstants() {
     if (std::exchange(has_constants_, true)) return {};
-    return c_.platform.for_each_channel({ChannelStep::kFillConstants, c_.p, {}, c_.w.zeros, c_.w.ones}, c_.stream);
+    return c_.platform.for_each_channel(
+        {ChannelStep::kFillConstants, c_.p, {}, c_.w.zeros, c_.w.ones}, c_.stream);
   }
 
   template <class Args>
@@ -45,7 +46,8 @@ class Steps {
 
   Status Convert(bool to_variance, double epsilon, In input, Out output) const {
     const int32_t real = c_.p.dtype == FBN_FLOAT64 ? FBN_FLOAT64 : FBN_FLOAT32;
-    return c_.platform.native.Convert({real, c_.p.channels, input, output, epsilon, to_variance}, c_.stream);
+    return c_.platform.native.Convert({real, c_.p.channels, input, output, epsilon, to_variance},
+                                      c_.stream);
   }
 
   // to = blend(activation(from + side_input)), for the problem's activation if `activates`.
@@ -130,7 +132,8 @@ Status TryEngines(const Call& call, const Engine* ex, const Attempt& attempt) {
 
 }  // namespace
 
-Workspace::Workspace(const Problem& p, const Engines& engines, size_t native_bytes, bool backward, void* base) {
+Workspace::Workspace(const Problem& p, const Engines& engines, size_t native_bytes, bool backward,
+                     void* base) {
   Arena arena(base);
   for (void** vector : {&zeros, &ones, &mean, &inv_variance, &variance, &dscale, &doffset}) {
     *vector = arena.Take<char>(VectorBytes(p));
@@ -142,7 +145,8 @@ Workspace::Workspace(const Problem& p, const Engines& engines, size_t native_byt
   for (const Engine* engine : {engines.plain.get(), engines.ex.get()}) {
     if (!engine) continue;
     const Sizes& sizes = engine->sizes();
-    scratch_bytes = std::max(scratch_bytes, backward ? sizes.backward_workspace : sizes.forward_workspace);
+    scratch_bytes =
+        std::max(scratch_bytes, backward ? sizes.backward_workspace : sizes.forward_workspace);
   }
   scratch = arena.Take<char>(scratch_bytes);
   bytes = arena.bytes();
@@ -156,17 +160,20 @@ Status Call::Forward(const ForwardArgs& args) const {
   b.inv_variance = w.inv_variance;
   b.variance = args.variance;
   b.reserve = args.reserve ? args.reserve : w.reserve;
-  const bool direct = args.y && !Blends(args.blend) && AllAligned(args.y) && !IsAnyOf(args.y, args.x, args.side_input);
+  const bool direct = args.y && !Blends(args.blend) && AllAligned(args.y) &&
+                      !IsAnyOf(args.y, args.x, args.side_input);
   const bool is_plain = !p.has_side_input && p.activation == FBN_ACTIVATION_NONE;
 
-  return TryEngines(*this, ExEngineFor(*this, args), [&](const Engine& engine) {
+  return TryEngines(*this, args.y ? ExEngineFor(*this, args) : nullptr, [&](const Engine& engine) {
     const bool complete = is_plain || engine.fuses();
     b.y = direct && complete ? args.y : w.result;
     if (p.training) {
       FBN_TRY(engine.Training(handle, b, epsilon));
-      FBN_TRY(platform.for_each_channel({ChannelStep::kStoreStatistics, p, args, w.mean, w.inv_variance}, stream));
+      FBN_TRY(platform.for_each_channel(
+          {ChannelStep::kStoreStatistics, p, args, w.mean, w.inv_variance}, stream));
     } else {
-      if (engine.takes_inv_variance()) FBN_TRY(steps.Convert(false, p.epsilon, args.variance, w.inv_variance));
+      if (engine.takes_inv_variance())
+        FBN_TRY(steps.Convert(false, p.epsilon, args.variance, w.inv_variance));
       FBN_TRY(engine.Inference(handle, b, epsilon));
     }
     if (!args.y || b.y == args.y) return Status();

@@ -9,7 +9,8 @@ namespace fbn::cudnn {
 // Room for what cuDNN needs and the caller may leave out, and for results that cannot go straight
 // to their place: blended, in place, or before an activation that cuDNN does not fuse.
 struct Workspace {
-  Workspace(const Problem& p, const Engines& engines, size_t native_bytes, bool backward, void* base);
+  Workspace(const Problem& p, const Engines& engines, size_t native_bytes, bool backward,
+            void* base);
 
   void* zeros;
   void* ones;

@@ -34,7 +34,8 @@ struct ChannelStep {
     const double mean = static_cast<const Real*>(first)[c];
     const double inv_variance = static_cast<const Real*>(second)[c];
     const InvVarianceToVariance to_variance{p.epsilon, p.bessel ? BesselCorrection(count) : 1};
-    ForwardChannel<Real>(args, c).StoreRunning(p, args, mean, count == 1 ? 0 : to_variance(inv_variance));
+    ForwardChannel<Real>(args, c).StoreRunning(p, args, mean,
+                                               count == 1 ? 0 : to_variance(inv_variance));
     StoreIfWanted<Real>(args.saved_mean, c, mean);
     StoreIfWanted<Real>(args.saved_inv_variance, c, inv_variance);
   }

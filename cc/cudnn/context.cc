@@ -27,7 +27,8 @@ Status Context::LeaseHandle(int device, Lease* lease) {
 }
 
 Status Context::FindEngines(int device, const Problem& p, Engines* engines) {
-  const Key key = {device, p.outer, p.channels, p.inner, p.dtype, p.mode, p.training, p.activation, p.has_side_input};
+  const Key key = {device, p.outer,    p.channels,   p.inner,         p.dtype,
+                   p.mode, p.training, p.activation, p.has_side_input};
   {
     const std::lock_guard lock(mutex_);
     if (const auto found = cache_.find(key); found != cache_.end()) {
@@ -39,7 +40,8 @@ Status Context::FindEngines(int device, const Problem& p, Engines* engines) {
   FBN_TRY(LeaseHandle(device, &handle));
   FBN_TRY(library_.uses_graph ? MakeGraphEngine(library_, handle.get(), p, &engines->plain)
                               : MakePlainEngine(library_, p, &engines->plain));
-  if (const Status ex = MakeExEngine(library_, handle.get(), p, &engines->ex); ex.code() != FBN_UNSUPPORTED) {
+  if (const Status ex = MakeExEngine(library_, handle.get(), p, &engines->ex);
+      ex.code() != FBN_UNSUPPORTED) {
     FBN_TRY(ex);
   }
   const std::lock_guard lock(mutex_);

@@ -94,11 +94,13 @@ class Plan {
                 .Set(kPackPointers, kTypePointer, count, static_cast<In>(pointers.begin()))
                 .Set(kPackWorkspace, kTypePointer, workspace)
                 .Finalize());
-    return library_.Check(library_.call.execute(handle, nodes_.back().get(), pack.get()), "running a graph");
+    return library_.Check(library_.call.execute(handle, nodes_.back().get(), pack.get()),
+                          "running a graph");
   }
 
  private:
-  Status TryBuild(Handle handle, const Problem& p, Node operation, std::initializer_list<Operand> operands) {
+  Status TryBuild(Handle handle, const Problem& p, Node operation,
+                  std::initializer_list<Operand> operands) {
     for (const Operand& operand : operands) {
       FBN_TRY(nodes_.emplace_back(DescribeTensor(library_, p, operand)).Finalize());
       operation.Link(operand.attribute, nodes_.back());
@@ -106,18 +108,24 @@ class Plan {
     }
     FBN_TRY(operation.Finalize());
     Node graph(library_, kGraph);
-    FBN_TRY(graph.Set(kGraphHandle, kTypeHandle, handle).Link(kGraphOperations, operation).Finalize());
+    FBN_TRY(
+        graph.Set(kGraphHandle, kTypeHandle, handle).Link(kGraphOperations, operation).Finalize());
     nodes_.push_back(operation);
     nodes_.push_back(graph);
     for (const int mode : {kFastHeuristics, kFallbackHeuristics}) {
       for (const Node& config : Candidates(graph, mode)) {
         Node plan(library_, kPlan);
-        if (!plan.Set(kPlanHandle, kTypeHandle, handle).Link(kPlanEngineConfig, config).Finalize().ok()) continue;
+        if (!plan.Set(kPlanHandle, kTypeHandle, handle)
+                 .Link(kPlanEngineConfig, config)
+                 .Finalize()
+                 .ok())
+          continue;
         nodes_.push_back(config);
         nodes_.push_back(plan);
         int64_t count = 0;
-        return library_.Check(library_.call.get(plan.get(), kPlanWorkspace, kTypeInt64, 1, &count, &workspace_bytes_),
-                              "sizing a graph");
+        return library_.Check(
+            library_.call.get(plan.get(), kPlanWorkspace, kTypeInt64, 1, &count, &workspace_bytes_),
+            "sizing a graph");
       }
     }
     return Unsupported("cuDNN's graph API has no engine for this problem: use backend auto");
@@ -130,10 +138,11 @@ class Plan {
     if (!heuristics.Finalize().ok()) return {};
     std::vector<Node> configs;
     std::array<Descriptor, kMostCandidates> descriptors{};
-    for (Descriptor& descriptor : descriptors) descriptor = configs.emplace_back(library_, kEngineConfig).get();
+    for (Descriptor& descriptor : descriptors)
+      descriptor = configs.emplace_back(library_, kEngineConfig).get();
     int64_t count = 0;
-    if (library_.call.get(heuristics.get(), kHeuristicsResults, kTypeDescriptor, kMostCandidates, &count,
-                          static_cast<Out>(descriptors.data())) != 0) {
+    if (library_.call.get(heuristics.get(), kHeuristicsResults, kTypeDescriptor, kMostCandidates,
+                          &count, static_cast<Out>(descriptors.data())) != 0) {
       return {};
     }
     return {configs.begin(), configs.begin() + std::min<int64_t>(count, kMostCandidates)};
@@ -156,15 +165,25 @@ class GraphEngine final : public Engine {
         .Set(kForwardPhase, kTypeNormPhase, p.training ? kTrainingPhase : kInferencePhase);
     const auto build_forward = [&](auto... more) {
       forward_.Build(handle, p, forward,
-                     {{kForwardX, kData}, {kForwardY, kData}, {kForwardScale, kPerChannel}, {kForwardOffset, kPerChannel},
-                      {kForwardMean, kPerChannel}, {kForwardInvVariance, kPerChannel}, more...});
+                     {{kForwardX, kData},
+                      {kForwardY, kData},
+                      {kForwardScale, kPerChannel},
+                      {kForwardOffset, kPerChannel},
+                      {kForwardMean, kPerChannel},
+                      {kForwardInvVariance, kPerChannel},
+                      more...});
     };
     p.training ? build_forward(Operand{kForwardEpsilon, Kind::kScalar}) : build_forward();
     Node backward(library, kNormBackward);
     backward_.Build(handle, p, backward.Set(kBackwardMode, kTypeNormMode, kBatchNorm),
-                    {{kBackwardX, kData}, {kBackwardDy, kData}, {kBackwardDx, kData}, {kBackwardScale, kPerChannel},
-                     {kBackwardMean, kPerChannel}, {kBackwardInvVariance, kPerChannel},
-                     {kBackwardDscale, kPerChannel}, {kBackwardDoffset, kPerChannel}});
+                    {{kBackwardX, kData},
+                     {kBackwardDy, kData},
+                     {kBackwardDx, kData},
+                     {kBackwardScale, kPerChannel},
+                     {kBackwardMean, kPerChannel},
+                     {kBackwardInvVariance, kPerChannel},
+                     {kBackwardDscale, kPerChannel},
+                     {kBackwardDoffset, kPerChannel}});
     sizes_ = {forward_.workspace_bytes(), backward_.workspace_bytes(), 0};
   }
 
@@ -173,16 +192,21 @@ class GraphEngine final : public Engine {
   Status Training(Handle handle, const Buffers& b, double epsilon) const override {
     alignas(16) const double wide = epsilon;
     alignas(16) const auto narrow = static_cast<float>(epsilon);
-    return forward_.Execute(handle, {b.x, b.y, b.scale, b.offset, b.mean, b.inv_variance, wide_ ? static_cast<In>(&wide) : &narrow},
+    return forward_.Execute(handle,
+                            {b.x, b.y, b.scale, b.offset, b.mean, b.inv_variance,
+                             wide_ ? static_cast<In>(&wide) : &narrow},
                             b.workspace);
   }
 
   Status Inference(Handle handle, const Buffers& b, double /*epsilon*/) const override {
-    return forward_.Execute(handle, {b.x, b.y, b.scale, b.offset, b.mean, b.inv_variance}, b.workspace);
+    return forward_.Execute(handle, {b.x, b.y, b.scale, b.offset, b.mean, b.inv_variance},
+                            b.workspace);
   }
 
   Status Backward(Handle handle, const Buffers& b, double /*epsilon*/) const override {
-    return backward_.Execute(handle, {b.x, b.dy, b.dx, b.scale, b.mean, b.inv_variance, b.dscale, b.doffset}, b.workspace);
+    return backward_.Execute(
+        handle, {b.x, b.dy, b.dx, b.scale, b.mean, b.inv_variance, b.dscale, b.doffset},
+        b.workspace);
   }
 
  private:
@@ -193,7 +217,8 @@ class GraphEngine final : public Engine {
 
 }  // namespace
 
-Status MakeGraphEngine(const Library& library, Handle handle, const Problem& p, EnginePointer* engine) {
+Status MakeGraphEngine(const Library& library, Handle handle, const Problem& p,
+                       EnginePointer* engine) {
   *engine = std::make_shared<GraphEngine>(library, handle, p);
   return {};
 }

@@ -18,7 +18,8 @@ In Scalar(const Problem& p, bool one) {
 int ModeOf(const Library& library, const Problem& p) {
   if (p.inner != 1) return kSpatial;  // In NCHW, persistent mode can overflow on finite input.
   if (p.mode == FBN_MODE_PER_ACTIVATION) return kPerActivation;
-  const bool persistent = p.mode == FBN_MODE_PERSISTENT && library.features.persistent && p.training;
+  const bool persistent =
+      p.mode == FBN_MODE_PERSISTENT && library.features.persistent && p.training;
   return persistent ? kPersistent : kSpatial;
 }
 
@@ -42,9 +43,10 @@ class PlainEngine : public Engine {
 
   Status Training(Handle handle, const Buffers& b, double epsilon) const override {
     Descriptor t = tensor_.get();
-    return library_.Check(call_.training(handle, mode_, one_, zero_, t, b.x, t, b.y, vector_.get(), b.scale,
-                                         b.offset, 1, nullptr, nullptr, epsilon, b.mean, b.inv_variance),
-                          "training on this problem");
+    return library_.Check(
+        call_.training(handle, mode_, one_, zero_, t, b.x, t, b.y, vector_.get(), b.scale, b.offset,
+                       1, nullptr, nullptr, epsilon, b.mean, b.inv_variance),
+        "training on this problem");
   }
 
   Status Inference(Handle handle, const Buffers& b, double epsilon) const override {
@@ -56,8 +58,8 @@ class PlainEngine : public Engine {
       const size_t skipped = TensorBytes(p_) / p_.outer * first;
       FBN_TRY(library_.Check(
           call_.inference(handle, mode_, one_, zero_, t, static_cast<const char*>(b.x) + skipped, t,
-                          static_cast<char*>(b.y) + skipped, vector_.get(), b.scale, b.offset, b.mean,
-                          takes_inv_variance() ? b.inv_variance : b.variance, epsilon),
+                          static_cast<char*>(b.y) + skipped, vector_.get(), b.scale, b.offset,
+                          b.mean, takes_inv_variance() ? b.inv_variance : b.variance, epsilon),
           "inference on this problem"));
     }
     return {};
@@ -66,12 +68,14 @@ class PlainEngine : public Engine {
   Status Backward(Handle handle, const Buffers& b, double epsilon) const override {
     Descriptor t = tensor_.get();
     const auto run = [&](auto function, auto... blends) {
-      return library_.Check(function(handle, mode_, blends..., t, b.x, t, b.dy, t, b.dx, vector_.get(), b.scale,
-                                     b.dscale, b.doffset, epsilon, b.mean, b.inv_variance),
-                            "backward on this problem");
+      return library_.Check(
+          function(handle, mode_, blends..., t, b.x, t, b.dy, t, b.dx, vector_.get(), b.scale,
+                   b.dscale, b.doffset, epsilon, b.mean, b.inv_variance),
+          "backward on this problem");
     };
     if (!library_.interface.one_blend_pair) return run(call_.backward, one_, zero_, one_, zero_);
-    return run(reinterpret_cast<BackwardWithOnePair>(reinterpret_cast<void (*)()>(call_.backward)), one_, zero_);
+    return run(reinterpret_cast<BackwardWithOnePair>(reinterpret_cast<void (*)()>(call_.backward)),
+               one_, zero_);
   }
 
  protected:
@@ -99,9 +103,10 @@ class PlainEngine : public Engine {
     FBN_TRY(CreateTensor(owned));
     const auto n = static_cast<int>(IsOneImage() ? 1 : outer);
     const auto h = static_cast<int>(IsOneImage() ? outer : p_.inner);
-    return library_.Check(call_.set_tensor(owned->get(), IsOneImage() ? kNhwc : kNchw, DataTypeOf(p_.dtype), n,
-                                           static_cast<int>(p_.channels), h, 1),
-                          "this shape and dtype");
+    return library_.Check(
+        call_.set_tensor(owned->get(), IsOneImage() ? kNhwc : kNchw, DataTypeOf(p_.dtype), n,
+                         static_cast<int>(p_.channels), h, 1),
+        "this shape and dtype");
   }
 };
 
@@ -120,8 +125,10 @@ class ExEngine final : public PlainEngine {
     Descriptor t = tensor_.get();
     Descriptor v = vector_.get();
     for (const int status : {
-             call_.training_ex_workspace(handle, mode_, Ops(), t, Side(), t, v, relu_.get(), &sizes_.forward_workspace),
-             call_.backward_ex_workspace(handle, mode_, Ops(), t, t, t, Side(), t, v, relu_.get(), &sizes_.backward_workspace),
+             call_.training_ex_workspace(handle, mode_, Ops(), t, Side(), t, v, relu_.get(),
+                                         &sizes_.forward_workspace),
+             call_.backward_ex_workspace(handle, mode_, Ops(), t, t, t, Side(), t, v, relu_.get(),
+                                         &sizes_.backward_workspace),
              call_.ex_reserve(handle, mode_, Ops(), relu_.get(), t, &sizes_.reserve),
          }) {
       FBN_TRY(library_.Check(status, "sizing the Ex calls"));
@@ -134,18 +141,20 @@ class ExEngine final : public PlainEngine {
   Status Training(Handle handle, const Buffers& b, double epsilon) const override {
     Descriptor t = tensor_.get();
     return library_.Check(
-        call_.training_ex(handle, mode_, Ops(), one_, zero_, t, b.x, Side(), Side() ? b.side_input : nullptr, t, b.y,
-                          vector_.get(), b.scale, b.offset, 1, nullptr, nullptr, epsilon, b.mean, b.inv_variance,
-                          relu_.get(), b.workspace, sizes_.forward_workspace, b.reserve, sizes_.reserve),
+        call_.training_ex(handle, mode_, Ops(), one_, zero_, t, b.x, Side(),
+                          Side() ? b.side_input : nullptr, t, b.y, vector_.get(), b.scale, b.offset,
+                          1, nullptr, nullptr, epsilon, b.mean, b.inv_variance, relu_.get(),
+                          b.workspace, sizes_.forward_workspace, b.reserve, sizes_.reserve),
         "Ex training on this problem");
   }
 
   Status Backward(Handle handle, const Buffers& b, double epsilon) const override {
     Descriptor t = tensor_.get();
     return library_.Check(
-        call_.backward_ex(handle, mode_, Ops(), one_, zero_, one_, zero_, t, b.x, fuses() ? t : nullptr,
-                          fuses() ? b.y : nullptr, t, b.dy, Side(), Side() ? b.dz : nullptr, t, b.dx, vector_.get(),
-                          b.scale, b.offset, b.dscale, b.doffset, epsilon, b.mean, b.inv_variance, relu_.get(),
+        call_.backward_ex(handle, mode_, Ops(), one_, zero_, one_, zero_, t, b.x,
+                          fuses() ? t : nullptr, fuses() ? b.y : nullptr, t, b.dy, Side(),
+                          Side() ? b.dz : nullptr, t, b.dx, vector_.get(), b.scale, b.offset,
+                          b.dscale, b.doffset, epsilon, b.mean, b.inv_variance, relu_.get(),
                           b.workspace, sizes_.backward_workspace, b.reserve, sizes_.reserve),
         "Ex backward on this problem");
   }
@@ -169,7 +178,8 @@ Status MakePlainEngine(const Library& library, const Problem& p, EnginePointer* 
   return {};
 }
 
-Status MakeExEngine(const Library& library, Handle handle, const Problem& p, EnginePointer* engine) {
+Status MakeExEngine(const Library& library, Handle handle, const Problem& p,
+                    EnginePointer* engine) {
   // The size queries cannot decide this: they succeed for calls that fail.
   const Features& has = library.features;
   const bool adds = p.has_side_input && p.activation == FBN_ACTIVATION_RELU;

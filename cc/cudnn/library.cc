@@ -67,17 +67,19 @@ Status ParseCap(Version* cap) {
     *cap += Version{part} * weight;
   }
   if (at == end && *cap >= kVersions.front().since) return {};
-  return Unsupported("FUSED_BN_CUDNN_MAX_VERSION is '", text, "': give a version from 4, such as 7.3");
+  return Unsupported("FUSED_BN_CUDNN_MAX_VERSION is '", text,
+                     "': give a version from 4, such as 7.3");
 }
 
 }  // namespace
 
 Status Library::Check(int status, const char* action) const {
   if (status == 0) return {};
-  const bool declined = interface.first_unsupported <= status && status <= interface.last_unsupported;
+  const bool declined =
+      interface.first_unsupported <= status && status <= interface.last_unsupported;
   return {declined ? FBN_UNSUPPORTED : FBN_INTERNAL,
-          Concat("cuDNN ", ToString(version), declined ? " does not support " : " failed in ", action,
-                 " (status ", status, "): use backend auto")};
+          Concat("cuDNN ", ToString(version), declined ? " does not support " : " failed in ",
+                 action, " (status ", status, "): use backend auto")};
 }
 
 std::string Library::Describe() const {
@@ -95,8 +97,8 @@ std::string Library::Describe() const {
        }) {
     if (holds) shims += Concat(text, ", ");
   }
-  return Concat("cuDNN ", ToString(version), cap ? " capped at " + ToString(cap) : "", "; shims: ",
-                shims, "inference in batches of ", features.most_inference_batch);
+  return Concat("cuDNN ", ToString(version), cap ? " capped at " + ToString(cap) : "",
+                "; shims: ", shims, "inference in batches of ", features.most_inference_batch);
 }
 
 Status OpenLibrary(Library* library) {
@@ -116,7 +118,7 @@ Status OpenLibrary(Library* library) {
 
   Functions& call = library->call;
 #define FBN_BIND(ours, theirs, ...) \
-  (call.ours = reinterpret_cast<decltype(call.ours)>(dlsym(handle, #theirs))) != nullptr &&
+  (call.ours = reinterpret_cast<decltype(call.ours)>(dlsym(handle, #theirs))) != nullptr&&
   const bool basic = FBN_CUDNN_BASIC_FUNCTIONS(FBN_BIND) true;
   const bool plain = FBN_CUDNN_PLAIN_FUNCTIONS(FBN_BIND) true;
   const bool ex = FBN_CUDNN_EX_FUNCTIONS(FBN_BIND) true;

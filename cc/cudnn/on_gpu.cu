@@ -21,7 +21,8 @@ const Backend& GetBackend() {
   static const Backend& backend = *[] {
     Library library;
     Status opened = OpenLibrary(&library);
-    return MakeBackend({cuda::GetBackend(), &CurrentDevice, &ForEachChannel}, library, opened).release();
+    return MakeBackend({cuda::GetBackend(), &CurrentDevice, &ForEachChannel}, library, opened)
+        .release();
   }();
   return backend;
 }

@@ -21,7 +21,8 @@ using tensorflow::TensorShape;
 
 void* StreamOf(OpKernelContext* c, fbn_device device) {
 #ifdef FBN_WITH_CUDA
-  if (device == FBN_DEVICE_CUDA) return c->op_device_context()->stream()->platform_specific_handle().stream;
+  if (device == FBN_DEVICE_CUDA)
+    return c->op_device_context()->stream()->platform_specific_handle().stream;
 #endif
   return nullptr;
 }
@@ -43,15 +44,18 @@ class Call {
 
   absl::Status Prepare(const Attributes& attributes) {
     on_.context = SharedContext();
-    TF_RETURN_IF_ERROR(attributes.Check([this](int input) { return c_->input(input).shape(); }, on_.context, &s_));
-    TF_RETURN_IF_ERROR(c_->allocate_temp(tensorflow::DT_UINT8, Bytes(s_.workspace_bytes), &workspace_));
+    TF_RETURN_IF_ERROR(
+        attributes.Check([this](int input) { return c_->input(input).shape(); }, on_.context, &s_));
+    TF_RETURN_IF_ERROR(
+        c_->allocate_temp(tensorflow::DT_UINT8, Bytes(s_.workspace_bytes), &workspace_));
     on_.workspace = workspace_.data();
     on_.workspace_bytes = s_.workspace_bytes;
     on_.stream = StreamOf(c_, static_cast<fbn_device>(p_.device));
     if (p_.device == FBN_DEVICE_CPU) {
       auto* workers = c_->device()->tensorflow_cpu_worker_threads()->workers;
-      on_.pool = &pool_.emplace(workers->NumThreads(),
-                                [workers](std::function<void()> closure) { workers->Schedule(std::move(closure)); });
+      on_.pool = &pool_.emplace(workers->NumThreads(), [workers](std::function<void()> closure) {
+        workers->Schedule(std::move(closure));
+      });
     }
     return absl::OkStatus();
   }
@@ -70,13 +74,15 @@ class Call {
     // TensorFlow offers x only if no backward op holds it.
     TF_RETURN_IF_ERROR(TensorOutput({in_.side_input, in_.x}, &args.y));
     if (p_.training) {
-      for (void** vector : {&args.running_mean, &args.running_variance, &args.saved_mean, &args.saved_inv_variance}) {
+      for (void** vector : {&args.running_mean, &args.running_variance, &args.saved_mean,
+                            &args.saved_inv_variance}) {
         TF_RETURN_IF_ERROR(Output(s_.vector_shape, vector));
       }
     } else {
       c_->set_output(next_output_++, c_->input(in_.mean));
       c_->set_output(next_output_++, c_->input(in_.variance));
-      for (void** saved : {&args.saved_mean, &args.saved_inv_variance}) TF_RETURN_IF_ERROR(Output(Bytes(0), saved));
+      for (void** saved : {&args.saved_mean, &args.saved_inv_variance})
+        TF_RETURN_IF_ERROR(Output(Bytes(0), saved));
     }
     TF_RETURN_IF_ERROR(Output(Bytes(s_.reserve_bytes), &args.reserve));
     return ToStatus(fbn_forward(&p_, &args, &on_));
@@ -92,21 +98,25 @@ class Call {
     (p_.training ? args.saved_inv_variance : args.variance) = Input(in_.variance);
     args.replica_sums = static_cast<const double*>(Input(in_.replica_table));
     void* sums = nullptr;
-    TF_RETURN_IF_ERROR(phase == Phase::kReduce ? Output(TensorShape({3, p_.channels}), &sums) : DataGradients(&args));
+    TF_RETURN_IF_ERROR(phase == Phase::kReduce ? Output(TensorShape({3, p_.channels}), &sums)
+                                               : DataGradients(&args));
     if (phase != Phase::kApply) {
       for (void** vector : {&args.dscale, &args.doffset}) {
- TF_RETURN_IF_ERROR(Output(s_.parameter_gradients ? s_.vector_shape : Bytes(0), vector));
-}
+        TF_RETURN_IF_ERROR(Output(s_.parameter_gradients ? s_.vector_shape : Bytes(0), vector));
+      }
     }
-    return ToStatus(phase == Phase::kReduce ? fbn_gradient_sums(&p_, &args, static_cast<double*>(sums), &on_)
-                                            : fbn_backward(&p_, &args, &on_));
+    return ToStatus(phase == Phase::kReduce
+                        ? fbn_gradient_sums(&p_, &args, static_cast<double*>(sums), &on_)
+                        : fbn_backward(&p_, &args, &on_));
   }
 
  private:
   static TensorShape Bytes(size_t count) { return TensorShape({static_cast<int64_t>(count)}); }
   static void* Data(const Tensor& tensor) { return tensor.NumElements() ? tensor.data() : nullptr; }
 
-  const void* Input(int position) const { return position == kAbsent ? nullptr : Data(c_->input(position)); }
+  const void* Input(int position) const {
+    return position == kAbsent ? nullptr : Data(c_->input(position));
+  }
 
   template <class Args>
   void ReadShared(Args* args) const {
@@ -188,8 +198,9 @@ class VarianceKernel : public OpKernel {
   void Compute(OpKernelContext* c) override {
     for (int i = 1; i < c->num_inputs(); ++i) {
       OP_REQUIRES(c, c->input(i).dims() == 0,
-                  absl::InvalidArgumentError(absl::StrCat(i == 1 ? "epsilon" : "sample_size", " has shape ",
-                                                          c->input(i).shape().DebugString(), ": give a scalar")));
+                  absl::InvalidArgumentError(
+                      absl::StrCat(i == 1 ? "epsilon" : "sample_size", " has shape ",
+                                   c->input(i).shape().DebugString(), ": give a scalar")));
     }
     const Tensor& input = c->input(0);
     Tensor* output = nullptr;
@@ -198,24 +209,34 @@ class VarianceKernel : public OpKernel {
     const double epsilon = c->input(1).scalar<double>()();
     const int64_t count = input.NumElements();
     void* stream = StreamOf(c, kDevice);
-    OP_REQUIRES_OK(c, ToStatus(c->num_inputs() == 2
-        ? fbn_variance_to_inv_variance(kDevice, dtype, count, epsilon, input.data(), output->data(), stream)
-        : fbn_inv_variance_to_variance(kDevice, dtype, count, epsilon, c->input(2).scalar<int64_t>()(), input.data(), output->data(), stream)));
+    OP_REQUIRES_OK(
+        c, ToStatus(c->num_inputs() == 2
+                        ? fbn_variance_to_inv_variance(kDevice, dtype, count, epsilon, input.data(),
+                                                       output->data(), stream)
+                        : fbn_inv_variance_to_variance(kDevice, dtype, count, epsilon,
+                                                       c->input(2).scalar<int64_t>()(),
+                                                       input.data(), output->data(), stream)));
   }
 };
 
 #define FBN_REGISTER_CPU(op, backward, phase) \
   REGISTER_KERNEL_BUILDER(Name(op).Device("CPU"), BatchNormKernel<FBN_DEVICE_CPU, backward, phase>);
 FBN_FOR_EACH_OP(FBN_REGISTER_CPU)
-REGISTER_KERNEL_BUILDER(Name("VarianceToInvVariance").Device("CPU"), VarianceKernel<FBN_DEVICE_CPU>);
-REGISTER_KERNEL_BUILDER(Name("InvVarianceToVariance").Device("CPU"), VarianceKernel<FBN_DEVICE_CPU>);
+REGISTER_KERNEL_BUILDER(Name("VarianceToInvVariance").Device("CPU"),
+                        VarianceKernel<FBN_DEVICE_CPU>);
+REGISTER_KERNEL_BUILDER(Name("InvVarianceToVariance").Device("CPU"),
+                        VarianceKernel<FBN_DEVICE_CPU>);
 
 #ifdef FBN_WITH_CUDA
-#define FBN_REGISTER_GPU(op, backward, phase) \
-  REGISTER_KERNEL_BUILDER(Name(op).Device("GPU"), BatchNormKernel<FBN_DEVICE_CUDA, backward, phase>);
+#define FBN_REGISTER_GPU(op, backward, phase)     \
+  REGISTER_KERNEL_BUILDER(Name(op).Device("GPU"), \
+                          BatchNormKernel<FBN_DEVICE_CUDA, backward, phase>);
 FBN_FOR_EACH_OP(FBN_REGISTER_GPU)
-REGISTER_KERNEL_BUILDER(Name("VarianceToInvVariance").Device("GPU").HostMemory("epsilon"), VarianceKernel<FBN_DEVICE_CUDA>);
-REGISTER_KERNEL_BUILDER(Name("InvVarianceToVariance").Device("GPU").HostMemory("epsilon").HostMemory("sample_size"), VarianceKernel<FBN_DEVICE_CUDA>);
+REGISTER_KERNEL_BUILDER(Name("VarianceToInvVariance").Device("GPU").HostMemory("epsilon"),
+                        VarianceKernel<FBN_DEVICE_CUDA>);
+REGISTER_KERNEL_BUILDER(
+    Name("InvVarianceToVariance").Device("GPU").HostMemory("epsilon").HostMemory("sample_size"),
+    VarianceKernel<FBN_DEVICE_CUDA>);
 #endif
 
 }  // namespace

@@ -57,44 +57,83 @@ absl::Status MomentsShape(InferenceContext* c) {
 
 // Float attributes have 32 bits. For float64, float64_bits can hold the bit patterns of epsilon,
 // exponential_avg_factor and negative_slope, which then take their place.
-#define FBN_ATTRIBUTES                                                                   \
-  Attr("T: {half, bfloat16, float, double}")                                             \
-      .Attr("U: {float, double}")                                                        \
-      .Attr("num_side_inputs: int >= 0 = 0")                                             \
-      .Attr("epsilon: float = 0.001")                                                    \
-      .Attr("exponential_avg_factor: float = 1.0")                                       \
-      .Attr("axis: list(int) = [-1]")                                                    \
-      .Attr("is_training: bool = true")                                                  \
-      .Attr("activation: string = 'none'")                                               \
-      .Attr("negative_slope: float = 0.2")                                               \
-      .Attr("bessel: bool = true")                                                       \
-      .Attr("backend: string = 'auto'")                                                  \
+#define FBN_ATTRIBUTES                             \
+  Attr("T: {half, bfloat16, float, double}")       \
+      .Attr("U: {float, double}")                  \
+      .Attr("num_side_inputs: int >= 0 = 0")       \
+      .Attr("epsilon: float = 0.001")              \
+      .Attr("exponential_avg_factor: float = 1.0") \
+      .Attr("axis: list(int) = [-1]")              \
+      .Attr("is_training: bool = true")            \
+      .Attr("activation: string = 'none'")         \
+      .Attr("negative_slope: float = 0.2")         \
+      .Attr("bessel: bool = true")                 \
+      .Attr("backend: string = 'auto'")            \
       .Attr("float64_bits: list(int) = []")
 
 // A vector of shape [0] is absent.
-#define FBN_FORWARD_INPUTS \
-  FBN_ATTRIBUTES.Input("x: T").Input("scale: U").Input("offset: U").Input("mean: U").Input("variance: U").Input("side_input: num_side_inputs * T")
+#define FBN_FORWARD_INPUTS     \
+  FBN_ATTRIBUTES.Input("x: T") \
+      .Input("scale: U")       \
+      .Input("offset: U")      \
+      .Input("mean: U")        \
+      .Input("variance: U")    \
+      .Input("side_input: num_side_inputs * T")
 
-#define FBN_FORWARD_OUTPUTS \
-  Output("y: T").Output("running_mean: U").Output("running_variance: U").Output("saved_mean: U").Output("saved_inv_variance: U").Output("reserve: uint8").SetShapeFn(ForwardShapes)
+#define FBN_FORWARD_OUTPUTS            \
+  Output("y: T")                       \
+      .Output("running_mean: U")       \
+      .Output("running_variance: U")   \
+      .Output("saved_mean: U")         \
+      .Output("saved_inv_variance: U") \
+      .Output("reserve: uint8")        \
+      .SetShapeFn(ForwardShapes)
 
 // In training, mean and variance are forward's saved_mean and saved_inv_variance. side_input and
 // y are given only where the C API needs them.
-#define FBN_BACKWARD_INPUTS \
-  FBN_ATTRIBUTES.Attr("has_side_input: bool = false").Attr("num_y: int >= 0 = 0").Input("dy: T").Input("x: T").Input("scale: U").Input("offset: U").Input("mean: U").Input("variance: U").Input("reserve: uint8").Input("side_input: num_side_inputs * T").Input("y: num_y * T")
+#define FBN_BACKWARD_INPUTS                           \
+  FBN_ATTRIBUTES.Attr("has_side_input: bool = false") \
+      .Attr("num_y: int >= 0 = 0")                    \
+      .Input("dy: T")                                 \
+      .Input("x: T")                                  \
+      .Input("scale: U")                              \
+      .Input("offset: U")                             \
+      .Input("mean: U")                               \
+      .Input("variance: U")                           \
+      .Input("reserve: uint8")                        \
+      .Input("side_input: num_side_inputs * T")       \
+      .Input("y: num_y * T")
 
 REGISTER_OP("FusedBatchNormEx").FBN_FORWARD_INPUTS.FBN_FORWARD_OUTPUTS;
 
-REGISTER_OP("FusedBatchNormGradEx").FBN_BACKWARD_INPUTS.Attr("parameter_gradients: bool = true").Output("dx: T").Output("dz: T").Output("dscale: U").Output("doffset: U").SetShapeFn(BackwardShapes<Phase::kWhole>);
+REGISTER_OP("FusedBatchNormGradEx")
+    .FBN_BACKWARD_INPUTS.Attr("parameter_gradients: bool = true")
+    .Output("dx: T")
+    .Output("dz: T")
+    .Output("dscale: U")
+    .Output("doffset: U")
+    .SetShapeFn(BackwardShapes<Phase::kWhole>);
 
 // The four phases of synchronized training. Only the layer uses them.
-REGISTER_OP("FusedBatchNormExMoments").FBN_FORWARD_INPUTS.Output("moments: double").SetShapeFn(MomentsShape);
+REGISTER_OP("FusedBatchNormExMoments")
+    .FBN_FORWARD_INPUTS.Output("moments: double")
+    .SetShapeFn(MomentsShape);
 
-REGISTER_OP("FusedBatchNormExNormalize").FBN_FORWARD_INPUTS.Input("replica_moments: double").FBN_FORWARD_OUTPUTS;
+REGISTER_OP("FusedBatchNormExNormalize")
+    .FBN_FORWARD_INPUTS.Input("replica_moments: double")
+    .FBN_FORWARD_OUTPUTS;
 
-REGISTER_OP("FusedBatchNormExGradientSums").FBN_BACKWARD_INPUTS.Output("sums: double").Output("dscale: U").Output("doffset: U").SetShapeFn(BackwardShapes<Phase::kReduce>);
+REGISTER_OP("FusedBatchNormExGradientSums")
+    .FBN_BACKWARD_INPUTS.Output("sums: double")
+    .Output("dscale: U")
+    .Output("doffset: U")
+    .SetShapeFn(BackwardShapes<Phase::kReduce>);
 
-REGISTER_OP("FusedBatchNormExInputGradient").FBN_BACKWARD_INPUTS.Input("replica_sums: double").Output("dx: T").Output("dz: T").SetShapeFn(BackwardShapes<Phase::kApply>);
+REGISTER_OP("FusedBatchNormExInputGradient")
+    .FBN_BACKWARD_INPUTS.Input("replica_sums: double")
+    .Output("dx: T")
+    .Output("dz: T")
+    .SetShapeFn(BackwardShapes<Phase::kApply>);
 
 REGISTER_OP("VarianceToInvVariance")
     .Attr("T: {float, double}")

@@ -19,7 +19,8 @@ absl::Status Invalid(const Parts&... parts) {
 }
 
 template <class Names>
-absl::Status ReadName(OpKernelConstruction* c, const char* attribute, const Names& names, int32_t* value) {
+absl::Status ReadName(OpKernelConstruction* c, const char* attribute, const Names& names,
+                      int32_t* value) {
   std::string name;
   TF_RETURN_IF_ERROR(c->GetAttr(attribute, &name));
   *value = FindName(names, name);
@@ -50,9 +51,10 @@ absl::Status ReadDtype(OpKernelConstruction* c, int32_t* dtype) {
                  DataTypeString(data), ": cast them to ", DataTypeString(wanted));
 }
 
-absl::Status Mismatch(const char* name, const TensorShape& shape, const TensorShape& wanted, const TensorShape& x) {
-  return Invalid(name, " has shape ", shape.DebugString(), ", but x of shape ", x.DebugString(), " needs ",
-                 wanted.DebugString());
+absl::Status Mismatch(const char* name, const TensorShape& shape, const TensorShape& wanted,
+                      const TensorShape& x) {
+  return Invalid(name, " has shape ", shape.DebugString(), ", but x of shape ", x.DebugString(),
+                 " needs ", wanted.DebugString());
 }
 
 }  // namespace
@@ -77,7 +79,8 @@ absl::Status ToStatus(fbn_status status) {
   return status == FBN_OK ? absl::OkStatus() : absl::Status(kCodes[status], fbn_last_error());
 }
 
-absl::Status Attributes::Read(OpKernelConstruction* c, bool backward, Phase phase, fbn_device device) {
+absl::Status Attributes::Read(OpKernelConstruction* c, bool backward, Phase phase,
+                              fbn_device device) {
   problem_.device = device;
   TF_RETURN_IF_ERROR(c->GetAttr("axis", &axis_));
   TF_RETURN_IF_ERROR(ReadDtype(c, &problem_.dtype));
@@ -123,7 +126,8 @@ absl::Status Attributes::ReadInputs(OpKernelConstruction* c, bool backward, Phas
     return absl::OkStatus();
   };
   if (backward) inputs_.dy = next++;
-  for (int* input : {&inputs_.x, &inputs_.scale, &inputs_.offset, &inputs_.mean, &inputs_.variance}) *input = next++;
+  for (int* input : {&inputs_.x, &inputs_.scale, &inputs_.offset, &inputs_.mean, &inputs_.variance})
+    *input = next++;
   if (backward) inputs_.reserve = next++;
   TF_RETURN_IF_ERROR(read_list("num_side_inputs", "side_input", &inputs_.side_input));
   problem_.has_side_input = inputs_.side_input != kAbsent;
@@ -150,7 +154,8 @@ absl::Status Attributes::Check(const ShapeOf& shape_of, fbn_context* context, Si
   for (int axis = 0; axis < rank; ++axis) {
     const int64_t size = s->tensor_shape.dim_size(axis);
     if (size > FBN_MAX_ELEMENTS / bound) {
-      return Invalid("x has shape ", s->tensor_shape.DebugString(), ", past the limit of 2^48 elements");
+      return Invalid("x has shape ", s->tensor_shape.DebugString(),
+                     ", past the limit of 2^48 elements");
     }
     bound *= std::max<int64_t>(size, 1);
     int64_t& others = axis < s->first_axis ? p.outer : p.inner;
@@ -161,26 +166,30 @@ absl::Status Attributes::Check(const ShapeOf& shape_of, fbn_context* context, Si
   if (rank > 2 && s->first_axis == 1 && end == rank) p.mode = FBN_MODE_PER_ACTIVATION;
 
   const bool backward = inputs_.dy != kAbsent;
-  TF_RETURN_IF_ERROR(ToStatus(fbn_query_sizes(&p, context, backward ? nullptr : &s->workspace_bytes,
-                                              backward ? &s->workspace_bytes : nullptr, &s->reserve_bytes)));
+  TF_RETURN_IF_ERROR(
+      ToStatus(fbn_query_sizes(&p, context, backward ? nullptr : &s->workspace_bytes,
+                               backward ? &s->workspace_bytes : nullptr, &s->reserve_bytes)));
   return CheckShapes(shape_of, s);
 }
 
 absl::Status Attributes::CheckShapes(const ShapeOf& shape_of, Signature* s) const {
   const TensorShape& x = s->tensor_shape;
   Inputs& in = s->inputs;
-  for (const auto& [name, input] : {std::pair{"dy", in.dy}, {"side_input", in.side_input}, {"y", in.y}}) {
+  for (const auto& [name, input] :
+       {std::pair{"dy", in.dy}, {"side_input", in.side_input}, {"y", in.y}}) {
     if (input != kAbsent && shape_of(input) != x) return Mismatch(name, shape_of(input), x, x);
   }
   const bool needs_statistics = !problem_.training || in.dy != kAbsent || problem_.factor != 1 ||
-                                shape_of(in.mean).num_elements() || shape_of(in.variance).num_elements();
+                                shape_of(in.mean).num_elements() ||
+                                shape_of(in.variance).num_elements();
   for (const auto& [name, input, required] : {std::tuple{"scale", &in.scale, false},
                                               {"offset", &in.offset, false},
                                               {"mean", &in.mean, needs_statistics},
                                               {"variance", &in.variance, needs_statistics}}) {
     const TensorShape shape = shape_of(*input);
     if (shape == s->vector_shape) continue;
-    if (required || shape.dims() != 1 || shape.dim_size(0) != 0) return Mismatch(name, shape, s->vector_shape, x);
+    if (required || shape.dims() != 1 || shape.dim_size(0) != 0)
+      return Mismatch(name, shape, s->vector_shape, x);
     *input = kAbsent;
   }
   if (in.reserve != kAbsent) {
@@ -189,9 +198,11 @@ absl::Status Attributes::CheckShapes(const ShapeOf& shape_of, Signature* s) cons
   }
   if (in.replica_table != kAbsent) {
     const TensorShape table = shape_of(in.replica_table);
-    if (table.dims() != 3 || table.dim_size(0) < 1 || table.dim_size(1) != 3 || table.dim_size(2) != s->problem.channels) {
-      return Invalid(in.dy == kAbsent ? "replica_moments" : "replica_sums", " has shape ", table.DebugString(),
-                     ", but x of shape ", x.DebugString(), " needs [replicas,3,", s->problem.channels, "]");
+    if (table.dims() != 3 || table.dim_size(0) < 1 || table.dim_size(1) != 3 ||
+        table.dim_size(2) != s->problem.channels) {
+      return Invalid(in.dy == kAbsent ? "replica_moments" : "replica_sums", " has shape ",
+                     table.DebugString(), ", but x of shape ", x.DebugString(),
+                     " needs [replicas,3,", s->problem.channels, "]");
     }
     s->replicas = table.dim_size(0);
   }

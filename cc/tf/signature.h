@@ -15,12 +15,12 @@ namespace fbn {
 enum class Phase { kWhole, kReduce, kApply };
 
 // X(op name, whether it is backward, Phase)
-#define FBN_FOR_EACH_OP(X)                                 \
-  X("FusedBatchNormEx", false, Phase::kWhole)              \
-  X("FusedBatchNormExMoments", false, Phase::kReduce)      \
-  X("FusedBatchNormExNormalize", false, Phase::kApply)     \
-  X("FusedBatchNormGradEx", true, Phase::kWhole)           \
-  X("FusedBatchNormExGradientSums", true, Phase::kReduce)  \
+#define FBN_FOR_EACH_OP(X)                                \
+  X("FusedBatchNormEx", false, Phase::kWhole)             \
+  X("FusedBatchNormExMoments", false, Phase::kReduce)     \
+  X("FusedBatchNormExNormalize", false, Phase::kApply)    \
+  X("FusedBatchNormGradEx", true, Phase::kWhole)          \
+  X("FusedBatchNormExGradientSums", true, Phase::kReduce) \
   X("FusedBatchNormExInputGradient", true, Phase::kApply)
 
 inline constexpr int kAbsent = -1;
@@ -56,7 +56,8 @@ class Attributes {
  public:
   using ShapeOf = std::function<tensorflow::TensorShape(int input)>;
 
-  absl::Status Read(tensorflow::OpKernelConstruction* c, bool backward, Phase phase, fbn_device device);
+  absl::Status Read(tensorflow::OpKernelConstruction* c, bool backward, Phase phase,
+                    fbn_device device);
   absl::Status Check(const ShapeOf& shape_of, fbn_context* context, Signature* signature) const;
 
   int backend() const { return problem_.backend; }

@@ -53,7 +53,8 @@ XlaOp Like(XlaOp other, double value) {
 XlaOp Activate(const fbn_problem& p, XlaOp v) {
   const auto where = [](XlaOp condition, double value, XlaOp otherwise) {
     const xla::Shape shape = otherwise.builder()->GetShape(otherwise).value();
-    return xla::Select(condition, xla::Broadcast(Like(otherwise, value), shape.dimensions()), otherwise);
+    return xla::Select(condition, xla::Broadcast(Like(otherwise, value), shape.dimensions()),
+                       otherwise);
   };
   const auto relu = [&](XlaOp u) { return where(xla::Le(u, Like(u, 0)), 0, u); };
   const auto relu6 = [&](XlaOp u) { return where(xla::Gt(u, Like(u, 6)), 6, relu(u)); };
@@ -89,7 +90,9 @@ class Lowering {
   void Inference() const {
     std::vector<int64_t> axes(s_.vector_shape.dims());
     std::iota(axes.begin(), axes.end(), s_.first_axis);
-    const auto widened = [&](int input) { return xla::ConvertElementType(c_->Input(input), real_); };
+    const auto widened = [&](int input) {
+      return xla::ConvertElementType(c_->Input(input), real_);
+    };
     const XlaOp variance = c_->Input(in_.variance);
     XlaOp gain = Like(variance, 1) / xla::Sqrt(variance + Like(variance, p_.epsilon));
     if (in_.scale != kAbsent) gain = gain * c_->Input(in_.scale);
@@ -106,8 +109,11 @@ class Lowering {
   void Forward(Phase phase) const {
     const bool reduces = phase == Phase::kReduce;
     const xla::Shape vector = If(!reduces, vector_);
-    const XlaOp results = Call(false, {in_.x, in_.scale, in_.offset, in_.mean, in_.variance, in_.side_input, in_.replica_table},
-                               {If(!reduces, tensor_), vector, vector, vector, vector, If(!reduces, Bytes(s_.reserve_bytes)), If(reduces, table_)});
+    const XlaOp results = Call(
+        false,
+        {in_.x, in_.scale, in_.offset, in_.mean, in_.variance, in_.side_input, in_.replica_table},
+        {If(!reduces, tensor_), vector, vector, vector, vector,
+         If(!reduces, Bytes(s_.reserve_bytes)), If(reduces, table_)});
     reduces ? Return(results, {6}) : Return(results, {0, 1, 2, 3, 4, 5});
   }
 
@@ -115,8 +121,12 @@ class Lowering {
     const bool reduces = phase == Phase::kReduce;
     const bool passes_dy = p_.has_side_input && p_.activation == FBN_ACTIVATION_NONE;
     const xla::Shape vector = If(s_.parameter_gradients, vector_);
-    const XlaOp results = Call(true, {in_.dy, in_.x, in_.scale, in_.offset, in_.mean, in_.variance, in_.reserve, in_.side_input, in_.replica_table},
-                               {If(!reduces, tensor_), If(!reduces && p_.has_side_input && !passes_dy, tensor_), vector, vector, If(reduces, table_)});
+    const XlaOp results =
+        Call(true,
+             {in_.dy, in_.x, in_.scale, in_.offset, in_.mean, in_.variance, in_.reserve,
+              in_.side_input, in_.replica_table},
+             {If(!reduces, tensor_), If(!reduces && p_.has_side_input && !passes_dy, tensor_),
+              vector, vector, If(reduces, table_)});
     if (reduces) return Return(results, {4, 2, 3});
     for (int i = 0; i < c_->num_outputs(); ++i) {
       c_->SetOutput(i, i == 1 && passes_dy ? c_->Input(in_.dy) : xla::GetTupleElement(results, i));
@@ -128,21 +138,26 @@ class Lowering {
   static xla::Shape Shaped(xla::PrimitiveType type, const TensorShape& shape) {
     return xla::ShapeUtil::MakeShapeWithDescendingLayout(type, shape.dim_sizes());
   }
-  static xla::Shape Bytes(size_t count) { return Shaped(xla::U8, TensorShape({static_cast<int64_t>(count)})); }
+  static xla::Shape Bytes(size_t count) {
+    return Shaped(xla::U8, TensorShape({static_cast<int64_t>(count)}));
+  }
   static xla::Shape If(bool present, const xla::Shape& shape) {
     return present ? shape : Shaped(shape.element_type(), TensorShape({0}));
   }
 
   XlaOp Empty(xla::PrimitiveType type) const {
-    return xla::Broadcast(xla::ConvertElementType(xla::ConstantR0<float>(c_->builder(), 0), type), {0});
+    return xla::Broadcast(xla::ConvertElementType(xla::ConstantR0<float>(c_->builder(), 0), type),
+                          {0});
   }
 
-  XlaOp Call(bool backward, std::initializer_list<int> inputs, std::vector<xla::Shape> results) const {
+  XlaOp Call(bool backward, std::initializer_list<int> inputs,
+             std::vector<xla::Shape> results) const {
     std::vector<XlaOp> operands;
     std::vector<xla::Shape> layouts;
     for (const int input : inputs) {
       operands.push_back(input == kAbsent ? Empty(xla::U8) : c_->Input(input));
-      layouts.push_back(input == kAbsent ? Bytes(0) : Shaped(c_->input_xla_type(input), c_->InputShape(input)));
+      layouts.push_back(
+          input == kAbsent ? Bytes(0) : Shaped(c_->input_xla_type(input), c_->InputShape(input)));
     }
     results.push_back(Bytes(s_.workspace_bytes));
     const auto bits = [](double value) { return absl::bit_cast<uint64_t>(value); };
@@ -150,16 +165,18 @@ class Lowering {
         "{outer = %d : i64, channels = %d : i64, inner = %d : i64, epsilon = 0x%016x : f64, "
         "factor = 0x%016x : f64, negative_slope = 0x%016x : f64, training = %d : i32, "
         "bessel = %d : i32, activation = %d : i32, has_side_input = %d : i32}",
-        p_.outer, p_.channels, p_.inner, bits(p_.epsilon), bits(p_.factor), bits(p_.negative_slope), p_.training,
-        p_.bessel, p_.activation, p_.has_side_input);
-    return xla::CustomCallWithLayout(c_->builder(), kTargets[backward], operands, xla::ShapeUtil::MakeTupleShape(results),
-                                     layouts, attributes, false, {}, nullptr, xla::CustomCallSchedule::SCHEDULE_NONE,
+        p_.outer, p_.channels, p_.inner, bits(p_.epsilon), bits(p_.factor), bits(p_.negative_slope),
+        p_.training, p_.bessel, p_.activation, p_.has_side_input);
+    return xla::CustomCallWithLayout(c_->builder(), kTargets[backward], operands,
+                                     xla::ShapeUtil::MakeTupleShape(results), layouts, attributes,
+                                     false, {}, nullptr, xla::CustomCallSchedule::SCHEDULE_NONE,
                                      xla::CustomCallApiVersion::API_VERSION_TYPED_FFI);
   }
 
   void Return(XlaOp results, std::initializer_list<int> positions) const {
     int output = 0;
-    for (const int position : positions) c_->SetOutput(output++, xla::GetTupleElement(results, position));
+    for (const int position : positions)
+      c_->SetOutput(output++, xla::GetTupleElement(results, position));
   }
 
   XlaOpKernelContext* c_;
@@ -176,7 +193,9 @@ class Lowering {
 absl::Status CheckStatic(XlaOpKernelContext* c, int input) {
   const auto shape = c->InputXlaShape(input);
   if (!shape.ok() || shape->is_static()) return shape.status();
-  return absl::UnimplementedError(absl::StrCat("x has the shape ", shape->ToString(), ", which depends on "
+  return absl::UnimplementedError(absl::StrCat(
+      "x has the shape ", shape->ToString(),
+      ", which depends on "
       "values inside a compiled function: compute it outside, or set jit_compile=False"));
 }
 
@@ -188,12 +207,14 @@ class XlaBatchNormKernel : public XlaOpKernel {
     OP_REQUIRES(c, attributes_.backend() != FBN_BACKEND_CUDNN,
                 absl::UnimplementedError("back end cudnn declined: it does not run under XLA; use "
                                          "backend auto, or jit_compile=False"));
-    OP_REQUIRES(c, kRegistered, absl::InternalError("XLA refused our handlers: rebuild tf_fused_bn"));
+    OP_REQUIRES(c, kRegistered,
+                absl::InternalError("XLA refused our handlers: rebuild tf_fused_bn"));
   }
 
   void Compile(XlaOpKernelContext* c) override {
     Signature s;
-    OP_REQUIRES_OK(c, attributes_.Check([c](int input) { return c->InputShape(input); }, nullptr, &s));
+    OP_REQUIRES_OK(c,
+                   attributes_.Check([c](int input) { return c->InputShape(input); }, nullptr, &s));
     const Lowering lowering(c, s);
     if (!kBackward && !s.problem.training) return lowering.Inference();
     OP_REQUIRES_OK(c, CheckStatic(c, s.inputs.x));
@@ -213,31 +234,36 @@ class XlaVarianceKernel : public XlaOpKernel {
   void Compile(XlaOpKernelContext* c) override {
     for (int i = 1; i < c->num_inputs(); ++i) {
       OP_REQUIRES(c, c->InputShape(i).dims() == 0,
-                  absl::InvalidArgumentError(absl::StrCat(i == 1 ? "epsilon" : "sample_size", " has shape ",
-                                                          c->InputShape(i).DebugString(), ": give a scalar")));
+                  absl::InvalidArgumentError(
+                      absl::StrCat(i == 1 ? "epsilon" : "sample_size", " has shape ",
+                                   c->InputShape(i).DebugString(), ": give a scalar")));
     }
     const auto wide = [&](int input) { return xla::ConvertElementType(c->Input(input), xla::F64); };
     const XlaOp v = wide(0);
     const XlaOp zero = Like(v, 0);
     const XlaOp one = Like(v, 1);
-    const auto checked = [&](int input) { return xla::Select(xla::Ge(wide(input), zero), wide(input), Like(v, NAN)); };
-    const XlaOp result = c->num_inputs() == 2
-        ? one / xla::Sqrt(v + checked(1))
-        : xla::Max(one / (v * v) - checked(1), zero) * (checked(2) / xla::Max(wide(2) - one, one));
+    const auto checked = [&](int input) {
+      return xla::Select(xla::Ge(wide(input), zero), wide(input), Like(v, NAN));
+    };
+    const XlaOp result = c->num_inputs() == 2 ? one / xla::Sqrt(v + checked(1))
+                                              : xla::Max(one / (v * v) - checked(1), zero) *
+                                                    (checked(2) / xla::Max(wide(2) - one, one));
     c->SetOutput(0, xla::ConvertElementType(result, c->input_xla_type(0)));
   }
 };
 
 // Not REGISTER_XLA_OP, which is ignored if this library loads after TensorFlow's first op.
-#define FBN_REGISTER_CPU(op, backward, phase) \
-  REGISTER_KERNEL_BUILDER(Name(op).Device("XLA_CPU_JIT"), XlaBatchNormKernel<FBN_DEVICE_CPU, backward, phase>);
+#define FBN_REGISTER_CPU(op, backward, phase)             \
+  REGISTER_KERNEL_BUILDER(Name(op).Device("XLA_CPU_JIT"), \
+                          XlaBatchNormKernel<FBN_DEVICE_CPU, backward, phase>);
 FBN_FOR_EACH_OP(FBN_REGISTER_CPU)
 REGISTER_KERNEL_BUILDER(Name("VarianceToInvVariance").Device("XLA_CPU_JIT"), XlaVarianceKernel);
 REGISTER_KERNEL_BUILDER(Name("InvVarianceToVariance").Device("XLA_CPU_JIT"), XlaVarianceKernel);
 
 // A CPU-only build registers these too, so that the error says what it is.
-#define FBN_REGISTER_GPU(op, backward, phase) \
-  REGISTER_KERNEL_BUILDER(Name(op).Device("XLA_GPU_JIT"), XlaBatchNormKernel<FBN_DEVICE_CUDA, backward, phase>);
+#define FBN_REGISTER_GPU(op, backward, phase)             \
+  REGISTER_KERNEL_BUILDER(Name(op).Device("XLA_GPU_JIT"), \
+                          XlaBatchNormKernel<FBN_DEVICE_CUDA, backward, phase>);
 FBN_FOR_EACH_OP(FBN_REGISTER_GPU)
 REGISTER_KERNEL_BUILDER(Name("VarianceToInvVariance").Device("XLA_GPU_JIT"), XlaVarianceKernel);
 REGISTER_KERNEL_BUILDER(Name("InvVarianceToVariance").Device("XLA_GPU_JIT"), XlaVarianceKernel);

@@ -63,7 +63,8 @@ class Frame {
     if (!error_.empty()) return ffi::Error::InvalidArgument(error_);
     const fbn_status status = function();
     if (status == FBN_OK) return ffi::Error::Success();
-    return {status == FBN_INVALID_ARGUMENT ? ffi::ErrorCode::kInvalidArgument : ffi::ErrorCode::kInternal,
+    return {status == FBN_INVALID_ARGUMENT ? ffi::ErrorCode::kInvalidArgument
+                                           : ffi::ErrorCode::kInternal,
             fbn_last_error()};
   }
 
@@ -107,7 +108,8 @@ class Frame {
   void* Checked(const char* name, const Buffer& buffer, size_t bytes) {
     if (buffer.bytes == 0) return nullptr;
     if (buffer.bytes == bytes) return buffer.data;
-    Fail(std::string(name) + " has " + std::to_string(buffer.bytes) + " bytes, not " + std::to_string(bytes));
+    Fail(std::string(name) + " has " + std::to_string(buffer.bytes) + " bytes, not " +
+         std::to_string(bytes));
     return nullptr;
   }
 
@@ -136,7 +138,9 @@ ffi::Error Forward(Frame f, fbn_execution on) {
   args.reserve_bytes = args.reserve ? f.reserve : 0;
   auto* moments = static_cast<double*>(f.Result("moments", f.table));
   f.TakeWorkspace(&on);
-  return f.Run([&] { return moments ? fbn_moments(&f.p, args.x, moments, &on) : fbn_forward(&f.p, &args, &on); });
+  return f.Run([&] {
+    return moments ? fbn_moments(&f.p, args.x, moments, &on) : fbn_forward(&f.p, &args, &on);
+  });
 }
 
 ffi::Error Backward(Frame f, fbn_execution on) {
@@ -157,7 +161,9 @@ ffi::Error Backward(Frame f, fbn_execution on) {
   args.doffset = f.Result("doffset", f.vector);
   auto* sums = static_cast<double*>(f.Result("sums", f.table));
   f.TakeWorkspace(&on);
-  return f.Run([&] { return sums ? fbn_gradient_sums(&f.p, &args, sums, &on) : fbn_backward(&f.p, &args, &on); });
+  return f.Run([&] {
+    return sums ? fbn_gradient_sums(&f.p, &args, sums, &on) : fbn_backward(&f.p, &args, &on);
+  });
 }
 
 using Direction = ffi::Error (*)(Frame, fbn_execution);
@@ -166,15 +172,17 @@ using Direction = ffi::Error (*)(Frame, fbn_execution);
 template <Direction kDirection>
 ffi::Error OnCpu(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::RemainingRets results,
                  ffi::Dictionary attributes) {
-  const PoolAdapter pool(std::max(static_cast<int32_t>(threads.num_threads()), 1),
-                         [&](std::function<void()> closure) { threads.Schedule(std::move(closure)); });
+  const PoolAdapter pool(
+      std::max(static_cast<int32_t>(threads.num_threads()), 1),
+      [&](std::function<void()> closure) { threads.Schedule(std::move(closure)); });
   fbn_execution on = FBN_EXECUTION_INIT;
   on.pool = &pool;
   return kDirection(Frame(FBN_DEVICE_CPU, args, results, attributes), on);
 }
 
 template <Direction kDirection>
-ffi::Error OnGpu(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes) {
+ffi::Error OnGpu(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results,
+                 ffi::Dictionary attributes) {
   fbn_execution on = FBN_EXECUTION_INIT;
   on.stream = stream;
   return kDirection(Frame(FBN_DEVICE_CUDA, args, results, attributes), on);
@@ -189,9 +197,13 @@ auto Binding() {
 }  // namespace
 }  // namespace fbn
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(fbn_xla_forward_cpu, fbn::OnCpu<fbn::Forward>, fbn::Binding<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(fbn_xla_backward_cpu, fbn::OnCpu<fbn::Backward>, fbn::Binding<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fbn_xla_forward_cpu, fbn::OnCpu<fbn::Forward>,
+                              fbn::Binding<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fbn_xla_backward_cpu, fbn::OnCpu<fbn::Backward>,
+                              fbn::Binding<ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fbn_xla_forward_cuda, fbn::OnGpu<fbn::Forward>,
-                              fbn::Binding<ffi::PlatformStream<void*>>(), {ffi::Traits::kCmdBufferCompatible});
+                              fbn::Binding<ffi::PlatformStream<void*>>(),
+                              {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(fbn_xla_backward_cuda, fbn::OnGpu<fbn::Backward>,
-                              fbn::Binding<ffi::PlatformStream<void*>>(), {ffi::Traits::kCmdBufferCompatible});
+                              fbn::Binding<ffi::PlatformStream<void*>>(),
+                              {ffi::Traits::kCmdBufferCompatible});

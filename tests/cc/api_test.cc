@@ -16,8 +16,10 @@ struct Calls {
     char* next = memory.data();
     const auto take = [&] { return std::exchange(next, next + 256); };
     size_t reserve_bytes = 0;
-    EXPECT(fbn_query_sizes(&p, nullptr, nullptr, &on.workspace_bytes, &reserve_bytes) == FBN_OK, fbn_last_error());
-    b.x = f.x = take(), b.side_input = f.side_input = take(), b.scale = f.scale = take(), b.offset = f.offset = take();
+    EXPECT(fbn_query_sizes(&p, nullptr, nullptr, &on.workspace_bytes, &reserve_bytes) == FBN_OK,
+           fbn_last_error());
+    b.x = f.x = take(), b.side_input = f.side_input = take(), b.scale = f.scale = take(),
+    b.offset = f.offset = take();
     b.mean = f.mean = take(), b.variance = f.variance = take(), b.y = f.y = take();
     f.running_mean = take(), f.running_variance = take();
     b.saved_mean = f.saved_mean = take(), b.saved_inv_variance = f.saved_inv_variance = take();
@@ -27,7 +29,9 @@ struct Calls {
     on.workspace = take();
   }
 
-  fbn_status Run(bool backward) { return backward ? fbn_backward(&p, &b, &on) : fbn_forward(&p, &f, &on); }
+  fbn_status Run(bool backward) {
+    return backward ? fbn_backward(&p, &b, &on) : fbn_forward(&p, &f, &on);
+  }
   bool WroteNothing() const { return memory == std::vector<char>(memory.size(), 1); }
 
   std::vector<char> memory = std::vector<char>(1 << 14, 1);
@@ -86,7 +90,8 @@ const std::vector<Fault>& Faults() {
       {kBackward, "dy is NULL", [](Calls& c) { c.b.dy = nullptr; }},
       {kBackward, "dx is NULL", [](Calls& c) { c.b.dx = nullptr; }},
       {kBackward, "dz is at", [](Calls& c) { Move(c.b.dz, 1); }},
-      {kBackward, "parameter_blend is {1, inf}", [](Calls& c) { c.b.parameter_blend.beta = INFINITY; }},
+      {kBackward, "parameter_blend is {1, inf}",
+       [](Calls& c) { c.b.parameter_blend.beta = INFINITY; }},
   };
   return faults;
 }
@@ -101,7 +106,8 @@ void EachFaultIsNamed() {
       if (!(fault.direction & (backward ? kBackward : kForward))) continue;
       Calls calls;
       fault.apply(calls);
-      EXPECT(calls.Run(backward) != FBN_OK && Says(fault.message) && calls.WroteNothing(), fault.message, " / ", fbn_last_error());
+      EXPECT(calls.Run(backward) != FBN_OK && Says(fault.message) && calls.WroteNothing(),
+             fault.message, " / ", fbn_last_error());
     }
   }
 }
@@ -114,15 +120,22 @@ void RandomArgumentsRunOrWriteNothing() {
   for (int trial = 0; trial < 20000; ++trial) {
     Calls c;
     for (int64_t* size : {&c.p.outer, &c.p.channels, &c.p.inner, &c.f.replicas, &c.b.replicas}) {
-      if (rarely()) *size = std::array<int64_t, 6>{0, 1, -1, INT64_MIN, INT64_MAX, FBN_MAX_ELEMENTS + 1}[random() % 6];
+      if (rarely())
+        *size = std::array<int64_t, 6>{
+            0, 1, -1, INT64_MIN, INT64_MAX, FBN_MAX_ELEMENTS + 1}[random() % 6];
     }
-    for (int32_t* value : {&c.p.dtype, &c.p.activation, &c.p.training, &c.p.has_side_input, &c.p.mode}) {
+    for (int32_t* value :
+         {&c.p.dtype, &c.p.activation, &c.p.training, &c.p.has_side_input, &c.p.mode}) {
       if (rarely()) *value = static_cast<int32_t>(random() % 8) - 1;
     }
     const auto drop = [&](auto&... pointers) { ((pointers = rarely() ? nullptr : pointers), ...); };
-    drop(c.f.x, c.f.side_input, c.f.scale, c.f.mean, c.f.y, c.f.running_mean, c.f.saved_mean, c.f.reserve);
-    drop(c.b.dy, c.b.x, c.b.side_input, c.b.offset, c.b.mean, c.b.saved_mean, c.b.reserve, c.b.dx, c.b.dz, c.b.dscale);
-    if (random() % 2 && fbn_query_sizes(&c.p, nullptr, nullptr, nullptr, &c.f.reserve_bytes) == FBN_OK) c.b.reserve_bytes = c.f.reserve_bytes;
+    drop(c.f.x, c.f.side_input, c.f.scale, c.f.mean, c.f.y, c.f.running_mean, c.f.saved_mean,
+         c.f.reserve);
+    drop(c.b.dy, c.b.x, c.b.side_input, c.b.offset, c.b.mean, c.b.saved_mean, c.b.reserve, c.b.dx,
+         c.b.dz, c.b.dscale);
+    if (random() % 2 &&
+        fbn_query_sizes(&c.p, nullptr, nullptr, nullptr, &c.f.reserve_bytes) == FBN_OK)
+      c.b.reserve_bytes = c.f.reserve_bytes;
     if (rarely()) Faults()[random() % Faults().size()].apply(c);
     const bool ran = c.Run(random() % 2) == FBN_OK;
     accepted += ran;
@@ -139,7 +152,9 @@ void NullStructs() {
   EXPECT(fbn_gradient_sums(&c.p, &c.b, nullptr, &c.on) && Says("sums is NULL"), fbn_last_error());
   EXPECT(fbn_min_epsilon(FBN_BACKEND_CPU, nullptr) && Says("epsilon is NULL"), fbn_last_error());
   EXPECT(fbn_context_create(nullptr) && Says("context is NULL"), fbn_last_error());
-  EXPECT(fbn_variance_to_inv_variance(0, FBN_FLOAT32, 1, 0, nullptr, c.f.y, nullptr) && Says("input is NULL"), fbn_last_error());
+  EXPECT(fbn_variance_to_inv_variance(0, FBN_FLOAT32, 1, 0, nullptr, c.f.y, nullptr) &&
+             Says("input is NULL"),
+         fbn_last_error());
   fbn_thread_pool* pool = nullptr;
   EXPECT(fbn_thread_pool_create(0, &pool) && Says("threads is 0"), fbn_last_error());
 }
@@ -150,26 +165,32 @@ void ShapesFollowModeAndLayout() {
   for (const auto& [layout, mode, shape, parameters] : {
            std::tuple{FBN_CHANNELS_LAST, FBN_MODE_PERSISTENT, Dims{30, 7, 1}, Dims{1, 1, 1, 7}},
            std::tuple{FBN_CHANNELS_FIRST, FBN_MODE_SPATIAL, Dims{2, 3, 35}, Dims{1, 3, 1, 1}},
-           std::tuple{FBN_CHANNELS_LAST, FBN_MODE_PER_ACTIVATION, Dims{2, 105, 1}, Dims{1, 3, 5, 7}},
+           std::tuple{FBN_CHANNELS_LAST, FBN_MODE_PER_ACTIVATION, Dims{2, 105, 1},
+                      Dims{1, 3, 5, 7}},
        }) {
     Problem p = FBN_PROBLEM_INIT;
     Dims found{};
-    EXPECT(fbn_set_shape(&p, 4, dims.data(), layout, mode, found.data()) == FBN_OK, fbn_last_error());
+    EXPECT(fbn_set_shape(&p, 4, dims.data(), layout, mode, found.data()) == FBN_OK,
+           fbn_last_error());
     EXPECT(found == parameters && (Dims{p.outer, p.channels, p.inner}) == shape, "mode ", mode);
   }
   Problem p = FBN_PROBLEM_INIT;
   const Dims huge = {0, 1 << 30, 1 << 30, 1 << 30};
-  EXPECT(fbn_set_shape(&p, 4, huge.data(), 0, 0, nullptr) && Says("dims[2]") && p.channels == 0, fbn_last_error());
+  EXPECT(fbn_set_shape(&p, 4, huge.data(), 0, 0, nullptr) && Says("dims[2]") && p.channels == 0,
+         fbn_last_error());
 }
 
 void WorkspaceIsBounded() {
   for (const int64_t channels : {1, 64, 2048, 1 << 20}) {
-    const Problem p = MakeProblem(1 << 24, channels, 1, FBN_FLOAT64, FBN_ACTIVATION_RELU, true, true);
+    const Problem p =
+        MakeProblem(1 << 24, channels, 1, FBN_FLOAT64, FBN_ACTIVATION_RELU, true, true);
     for (const int device : {FBN_DEVICE_CPU, FBN_DEVICE_CUDA}) {
       Problem placed = p;
       placed.device = device;
       size_t bytes = 0;
-      if (fbn_query_sizes(&placed, nullptr, nullptr, &bytes, nullptr) != FBN_OK && Says("CPU-only build")) continue;
+      if (fbn_query_sizes(&placed, nullptr, nullptr, &bytes, nullptr) != FBN_OK &&
+          Says("CPU-only build"))
+        continue;
       EXPECT(0 < bytes && bytes <= (16 << 20) + 12 * sizeof(double) * channels, ToString(p), bytes);
     }
   }
@@ -180,5 +201,6 @@ void WorkspaceIsBounded() {
 
 int main() {
   using namespace fbn::test;
-  return RunAll({TEST(EachFaultIsNamed), TEST(RandomArgumentsRunOrWriteNothing), TEST(NullStructs), TEST(ShapesFollowModeAndLayout), TEST(WorkspaceIsBounded)});
+  return RunAll({TEST(EachFaultIsNamed), TEST(RandomArgumentsRunOrWriteNothing), TEST(NullStructs),
+                 TEST(ShapesFollowModeAndLayout), TEST(WorkspaceIsBounded)});
 }

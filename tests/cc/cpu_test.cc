@@ -27,19 +27,22 @@ void OnEachTarget(const Function& function) {
 
 Outcome ExpectRight(const Backend& backend, const Problem& p, const Usage& usage) {
   Outcome outcome = RunTrial(backend, p, usage);
-  EXPECT(outcome.status.ok() && outcome.faults.empty(), backend.Description(), ToString(p), outcome.status.message(), outcome.faults);
+  EXPECT(outcome.status.ok() && outcome.faults.empty(), backend.Description(), ToString(p),
+         outcome.status.message(), outcome.faults);
   return outcome;
 }
 
 void SizesAroundEveryWidth() {
-  constexpr std::array<int64_t, 22> kSizes = {0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 128, 257, 512, 513};
+  constexpr std::array<int64_t, 22> kSizes = {0,  1,  2,  3,  4,  5,  7,  8,   9,   15,  16,
+                                              17, 31, 32, 33, 63, 64, 65, 128, 257, 512, 513};
   OnEachTarget([&](const Backend& backend) {
     std::printf("  on %s\n", backend.Description().c_str());
     std::mt19937 random(0);  // NOLINT(cert-msc51-cpp,bugprone-random-generator-seed)
     const auto below = [&](size_t count) { return static_cast<int>(random() % count); };
     const auto size = [&] { return kSizes[below(kSizes.size())]; };
     for (int trials = 0; trials < 600;) {
-      const Problem p = MakeProblem(size(), size(), below(2) ? 1 : size(), below(4), below(2) ? 1 : below(6), below(2), below(4));
+      const Problem p = MakeProblem(size(), size(), below(2) ? 1 : size(), below(4),
+                                    below(2) ? 1 : below(6), below(2), below(4));
       if (Elements(p) > 12000) continue;
       const int style = below(4);
       ExpectRight(backend, p, {style == 1, style == 2, below(4) == 0, below(3)});
@@ -49,8 +52,10 @@ void SizesAroundEveryWidth() {
 }
 
 void SameBitsOnAnyThreads() {
-  for (const auto& [outer, channels, inner] : {std::array{3000, 3, 30}, {700, 576, 1}, {3, 5, 20001}}) {
-    const Problem p = MakeProblem(outer, channels, inner, FBN_FLOAT32, FBN_ACTIVATION_RELU, true, true);
+  for (const auto& [outer, channels, inner] :
+       {std::array{3000, 3, 30}, {700, 576, 1}, {3, 5, 20001}}) {
+    const Problem p =
+        MakeProblem(outer, channels, inner, FBN_FLOAT32, FBN_ACTIVATION_RELU, true, true);
     const Outcome alone = ExpectRight(cpu::GetBackend(), p, {});
     for (const int threads : {1, 2, 7}) {
       const Pool pool = MakePool(threads);
@@ -58,7 +63,9 @@ void SameBitsOnAnyThreads() {
       usage.pool = pool.get();
       std::vector<std::thread> callers(2);
       for (std::thread& caller : callers) {
-        caller = std::thread([&] { EXPECT(RunTrial(cpu::GetBackend(), p, usage).bits == alone.bits, ToString(p), threads); });
+        caller = std::thread([&] {
+          EXPECT(RunTrial(cpu::GetBackend(), p, usage).bits == alone.bits, ToString(p), threads);
+        });
       }
       for (std::thread& caller : callers) caller.join();
     }
@@ -82,7 +89,8 @@ void EverySixteenBitValue() {
   std::vector<uint16_t> x(1 << 16), y(x.size());
   std::iota(x.begin(), x.end(), 0);
   OnEachTarget([&](const Backend& backend) {
-    for (const auto& [dtype, digits, least, most] : {std::tuple{FBN_FLOAT16, 11, -24, 65504.0}, {FBN_BFLOAT16, 8, -133, 0x1.fep127}}) {
+    for (const auto& [dtype, digits, least, most] :
+         {std::tuple{FBN_FLOAT16, 11, -24, 65504.0}, {FBN_BFLOAT16, 8, -133, 0x1.fep127}}) {
       // Tripling makes ties, and overflows.
       for (const double alpha : {1.0, 3.0, 0.375}) {
         Scale(backend, dtype, 1 << 16, alpha, x.data(), y.data());
@@ -94,7 +102,9 @@ void EverySixteenBitValue() {
             if (std::abs(wanted) > most) wanted *= INFINITY;
           }
           const double found = GetElement(dtype, y.data(), i);
-          EXPECT(found == wanted || (std::isnan(found) && std::isnan(wanted)), backend.Description(), " dtype ", dtype, " bits ", i, " times ", alpha, " gives ", found, ", not ", wanted);
+          EXPECT(found == wanted || (std::isnan(found) && std::isnan(wanted)),
+                 backend.Description(), " dtype ", dtype, " bits ", i, " times ", alpha, " gives ",
+                 found, ", not ", wanted);
         }
       }
     }
@@ -118,5 +128,6 @@ void LargeOutputsAreStreamed() {
 
 int main() {
   using namespace fbn::test;
-  return RunAll({TEST(SizesAroundEveryWidth), TEST(SameBitsOnAnyThreads), TEST(EverySixteenBitValue), TEST(LargeOutputsAreStreamed)});
+  return RunAll({TEST(SizesAroundEveryWidth), TEST(SameBitsOnAnyThreads),
+                 TEST(EverySixteenBitValue), TEST(LargeOutputsAreStreamed)});
 }

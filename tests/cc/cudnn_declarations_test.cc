@@ -30,7 +30,8 @@ constexpr bool CalledAlike(int (*)(Ours...), cudnnStatus_t (*)(Theirs...)) {
 #define FBN_CHECK_CONSTANT(ours, theirs, value) static_assert(ours == theirs, #theirs);
 FBN_CUDNN_CONSTANTS(FBN_CHECK_CONSTANT)
 
-#define FBN_CHECK_FUNCTION(ours, theirs, ...) static_assert(CalledAlike(Functions().ours, &theirs), #theirs);
+#define FBN_CHECK_FUNCTION(ours, theirs, ...) \
+  static_assert(CalledAlike(Functions().ours, &theirs), #theirs);
 FBN_CUDNN_FUNCTIONS(FBN_CHECK_FUNCTION)
 
 constexpr Version kVersion = FromReported(CUDNN_VERSION);

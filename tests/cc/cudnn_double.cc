@@ -64,9 +64,11 @@ int SetTensor(Descriptor descriptor, int format, int type, int n, int c, int h, 
 // One call on one tensor, with alpha 1 and beta 0.
 class Work {
  public:
-  Work(Handle handle, int mode, Descriptor tensor, double epsilon) : handle_(Find(handle)), t_(Find(tensor)) {
+  Work(Handle handle, int mode, Descriptor tensor, double epsilon)
+      : handle_(Find(handle)), t_(Find(tensor)) {
     const bool shared = handle_->busy.exchange(true);
-    const bool valid = t_ && !shared && epsilon >= (Version() < 70500 ? 1e-5 : 0) && (mode != kPersistent || Version() >= 70000);
+    const bool valid = t_ && !shared && epsilon >= (Version() < 70500 ? 1e-5 : 0) &&
+                       (mode != kPersistent || Version() >= 70000);
     status = valid ? 0 : Misuse();
     if (!valid) return;
     // It can overflow, and nothing reports that.
@@ -76,7 +78,8 @@ class Work {
   }
   ~Work() { handle_->busy = false; }
 
-  void Training(int ops, In x, In z, Out y, In scale, In offset, double epsilon, Out mean, Out inv) const {
+  void Training(int ops, In x, In z, Out y, In scale, In offset, double epsilon, Out mean,
+                Out inv) const {
     for (int c = 0; c < t_->c; ++c) {
       double sum = 0, squares = 0;
       Each(c, [&](int64_t i) { sum += At(x, i); });
@@ -84,7 +87,8 @@ class Work {
       SetElement(real_, mean, c, sum / Count());
       SetElement(real_, inv, c, 1 / std::sqrt(squares / Count() + epsilon));
       Each(c, [&](int64_t i) {
-        const double v = (At(x, i) - sum / Count()) * Of(inv, c) * Of(scale, c) + Of(offset, c) + (ops == kOpsAddActivation ? At(z, i) : 0);
+        const double v = (At(x, i) - sum / Count()) * Of(inv, c) * Of(scale, c) + Of(offset, c) +
+                         (ops == kOpsAddActivation ? At(z, i) : 0);
         SetElement(dtype_, y, i, ops != kOpsPlain && v < 0 ? 0 : v);
       });
     }
@@ -93,20 +97,27 @@ class Work {
   int Inference(In x, Out y, In scale, In offset, In mean, In variance, double epsilon) const {
     if (t_->n > (Version() < 50110 ? 1024 : 65535)) return Misuse(true);
     for (int c = 0; c < t_->c; ++c) {
-      const double inv = Version() < 50000 ? Of(variance, c) : 1 / std::sqrt(Of(variance, c) + epsilon);
-      Each(c, [&](int64_t i) { SetElement(dtype_, y, i, (At(x, i) - Of(mean, c)) * inv * Of(scale, c) + Of(offset, c)); });
+      const double inv =
+          Version() < 50000 ? Of(variance, c) : 1 / std::sqrt(Of(variance, c) + epsilon);
+      Each(c, [&](int64_t i) {
+        SetElement(dtype_, y, i, (At(x, i) - Of(mean, c)) * inv * Of(scale, c) + Of(offset, c));
+      });
     }
     return 0;
   }
 
-  void Backward(In x, In relu_output, In dy, Out dz, Out dx, In scale, Out dscale, Out doffset, In mean, In inv) const {
+  void Backward(In x, In relu_output, In dy, Out dz, Out dx, In scale, Out dscale, Out doffset,
+                In mean, In inv) const {
     for (int c = 0; c < t_->c; ++c) {
-      const auto g = [&](int64_t i) { return relu_output && At(relu_output, i) <= 0 ? 0 : At(dy, i); };
+      const auto g = [&](int64_t i) {
+        return relu_output && At(relu_output, i) <= 0 ? 0 : At(dy, i);
+      };
       const auto unit = [&](int64_t i) { return (At(x, i) - Of(mean, c)) * Of(inv, c); };
       double sum = 0, products = 0;
       Each(c, [&](int64_t i) { sum += g(i), products += g(i) * unit(i); });
       Each(c, [&](int64_t i) {
-        SetElement(dtype_, dx, i, Of(scale, c) * Of(inv, c) * (g(i) - (sum + unit(i) * products) / Count()));
+        SetElement(dtype_, dx, i,
+                   Of(scale, c) * Of(inv, c) * (g(i) - (sum + unit(i) * products) / Count()));
         if (dz) SetElement(dtype_, dz, i, g(i));
       });
       SetElement(real_, dscale, c, products);
@@ -114,11 +125,14 @@ class Work {
     }
   }
 
-  int CheckEx(int mode, int ops, Out workspace, size_t workspace_bytes, size_t reserve_bytes) const {
-    if (Version() < 70402 || workspace_bytes < kScratchBytes || reserve_bytes < kScratchBytes) return Misuse();
+  int CheckEx(int mode, int ops, Out workspace, size_t workspace_bytes,
+              size_t reserve_bytes) const {
+    if (Version() < 70402 || workspace_bytes < kScratchBytes || reserve_bytes < kScratchBytes)
+      return Misuse();
     const bool type_fits = t_->type == kHalf || (Version() >= 90000 && t_->type != kDouble);
     const bool channels_fit = t_->c % 4 == 0 || (Version() >= 80200 && ops != kOpsAddActivation);
-    if (mode != kPersistent || t_->format != kNhwc || !type_fits || !channels_fit) return Misuse(true);
+    if (mode != kPersistent || t_->format != kNhwc || !type_fits || !channels_fit)
+      return Misuse(true);
     if (CudnnDouble().refuses_ex_calls) return NotSupported();
     std::memset(workspace, 0, kScratchBytes);
     CudnnDouble().fused_calls += ops != kOpsPlain;
@@ -135,7 +149,8 @@ class Work {
   template <class Function>
   void Each(int c, const Function& function) const {
     for (int64_t n = 0; n < t_->n; ++n) {
-      for (int64_t h = 0; h < t_->h; ++h) function(t_->format == kNhwc ? (n * t_->h + h) * t_->c + c : (n * t_->c + c) * t_->h + h);
+      for (int64_t h = 0; h < t_->h; ++h)
+        function(t_->format == kNhwc ? (n * t_->h + h) * t_->c + c : (n * t_->c + c) * t_->h + h);
     }
   }
 
@@ -145,36 +160,54 @@ class Work {
   int real_ = 0;
 };
 
-int BackwardOfEarlyV4(Handle handle, int mode, In, In, Descriptor t, In x, Descriptor, In dy, Descriptor, Out dx, Descriptor,
-                      In scale, Out dscale, Out doffset, double epsilon, In mean, In inv) {
+int BackwardOfEarlyV4(Handle handle, int mode, In, In, Descriptor t, In x, Descriptor, In dy,
+                      Descriptor, Out dx, Descriptor, In scale, Out dscale, Out doffset,
+                      double epsilon, In mean, In inv) {
   const Work work(handle, mode, t, epsilon);
   if (work.status == 0 && x == dx) return Misuse();
-  if (work.status == 0) work.Backward(x, nullptr, dy, nullptr, dx, scale, dscale, doffset, mean, inv);
+  if (work.status == 0)
+    work.Backward(x, nullptr, dy, nullptr, dx, scale, dscale, doffset, mean, inv);
   return work.status;
 }
 
 void AddExCalls(Functions& f) {
   f.create_activation = Create;
   f.destroy_activation = Destroy;
-  f.set_activation = [](Descriptor, int kind, int, double) { return kind == kRelu ? 0 : Misuse(true); };
+  f.set_activation = [](Descriptor, int kind, int, double) {
+    return kind == kRelu ? 0 : Misuse(true);
+  };
   static constexpr auto kAnswer = [](size_t* bytes) { return *bytes = kScratchBytes, 0; };
-  f.training_ex_workspace = [](Handle, int, int, Descriptor, Descriptor, Descriptor, Descriptor, Descriptor, size_t* bytes) { return kAnswer(bytes); };
-  f.backward_ex_workspace = [](Handle, int, int, Descriptor, Descriptor, Descriptor, Descriptor, Descriptor, Descriptor, Descriptor, size_t* bytes) { return kAnswer(bytes); };
-  f.ex_reserve = [](Handle, int, int, Descriptor, Descriptor, size_t* bytes) { return kAnswer(bytes); };
-  f.training_ex = [](Handle handle, int mode, int ops, In, In, Descriptor t, In x, Descriptor, In z, Descriptor, Out y, Descriptor,
-                     In scale, In offset, double, Out, Out, double epsilon, Out mean, Out inv, Descriptor, Out workspace,
+  f.training_ex_workspace = [](Handle, int, int, Descriptor, Descriptor, Descriptor, Descriptor,
+                               Descriptor, size_t* bytes) { return kAnswer(bytes); };
+  f.backward_ex_workspace = [](Handle, int, int, Descriptor, Descriptor, Descriptor, Descriptor,
+                               Descriptor, Descriptor, Descriptor,
+                               size_t* bytes) { return kAnswer(bytes); };
+  f.ex_reserve = [](Handle, int, int, Descriptor, Descriptor, size_t* bytes) {
+    return kAnswer(bytes);
+  };
+  f.training_ex = [](Handle handle, int mode, int ops, In, In, Descriptor t, In x, Descriptor, In z,
+                     Descriptor, Out y, Descriptor, In scale, In offset, double, Out, Out,
+                     double epsilon, Out mean, Out inv, Descriptor, Out workspace,
                      size_t workspace_bytes, Out reserve, size_t reserve_bytes) {
     const Work work(handle, mode, t, epsilon);
-    if (const int status = work.status ? work.status : work.CheckEx(mode, ops, workspace, workspace_bytes, reserve_bytes)) return status;
+    if (const int status = work.status
+                               ? work.status
+                               : work.CheckEx(mode, ops, workspace, workspace_bytes, reserve_bytes))
+      return status;
     std::memset(reserve, kReserveMark, kScratchBytes);
     work.Training(ops, x, z, y, scale, offset, epsilon, mean, inv);
     return 0;
   };
-  f.backward_ex = [](Handle handle, int mode, int ops, In, In, In, In, Descriptor t, In x, Descriptor, In y, Descriptor, In dy,
-                     Descriptor, Out dz, Descriptor, Out dx, Descriptor, In scale, In, Out dscale, Out doffset, double epsilon,
-                     In mean, In inv, Descriptor, Out workspace, size_t workspace_bytes, Out reserve, size_t reserve_bytes) {
+  f.backward_ex = [](Handle handle, int mode, int ops, In, In, In, In, Descriptor t, In x,
+                     Descriptor, In y, Descriptor, In dy, Descriptor, Out dz, Descriptor, Out dx,
+                     Descriptor, In scale, In, Out dscale, Out doffset, double epsilon, In mean,
+                     In inv, Descriptor, Out workspace, size_t workspace_bytes, Out reserve,
+                     size_t reserve_bytes) {
     const Work work(handle, mode, t, epsilon);
-    if (const int status = work.status ? work.status : work.CheckEx(mode, ops, workspace, workspace_bytes, reserve_bytes)) return status;
+    if (const int status = work.status
+                               ? work.status
+                               : work.CheckEx(mode, ops, workspace, workspace_bytes, reserve_bytes))
+      return status;
     if (*static_cast<char*>(reserve) != kReserveMark) return Misuse();
     work.Backward(x, ops == kOpsPlain ? nullptr : y, dy, dz, dx, scale, dscale, doffset, mean, inv);
     return 0;
@@ -199,21 +232,30 @@ Functions InstallCudnnDouble(int version) {
   f.destroy = f.destroy_tensor = Destroy;
   f.set_stream = [](Handle, void*) { return 0; };
   f.set_tensor = SetTensor;
-  f.derive_vector = [](Descriptor, Descriptor, int mode) { return mode == kPersistent && Version() < 70000 ? Misuse() : 0; };
-  f.inference = [](Handle handle, int mode, In, In, Descriptor t, In x, Descriptor, Out y, Descriptor, In scale, In offset, In mean, In variance, double epsilon) {
+  f.derive_vector = [](Descriptor, Descriptor, int mode) {
+    return mode == kPersistent && Version() < 70000 ? Misuse() : 0;
+  };
+  f.inference = [](Handle handle, int mode, In, In, Descriptor t, In x, Descriptor, Out y,
+                   Descriptor, In scale, In offset, In mean, In variance, double epsilon) {
     const Work work(handle, mode, t, epsilon);
     return work.status ? work.status : work.Inference(x, y, scale, offset, mean, variance, epsilon);
   };
-  f.training = [](Handle handle, int mode, In, In, Descriptor t, In x, Descriptor, Out y, Descriptor, In scale, In offset, double,
-                  Out running_mean, Out, double epsilon, Out mean, Out inv) {
+  f.training = [](Handle handle, int mode, In, In, Descriptor t, In x, Descriptor, Out y,
+                  Descriptor, In scale, In offset, double, Out running_mean, Out, double epsilon,
+                  Out mean, Out inv) {
     const Work work(handle, mode, t, epsilon);
     // Running statistics are not modelled: the back end must not depend on them.
     if (running_mean) return Misuse();
-    if (work.status == 0) work.Training(kOpsPlain, x, nullptr, y, scale, offset, epsilon, mean, inv);
+    if (work.status == 0)
+      work.Training(kOpsPlain, x, nullptr, y, scale, offset, epsilon, mean, inv);
     return work.status;
   };
-  f.backward = [](Handle handle, int mode, In alpha, In beta, In, In, auto... rest) { return BackwardOfEarlyV4(handle, mode, alpha, beta, rest...); };
-  if (version < 40005) f.backward = reinterpret_cast<decltype(f.backward)>(reinterpret_cast<void (*)()>(&BackwardOfEarlyV4));
+  f.backward = [](Handle handle, int mode, In alpha, In beta, In, In, auto... rest) {
+    return BackwardOfEarlyV4(handle, mode, alpha, beta, rest...);
+  };
+  if (version < 40005)
+    f.backward =
+        reinterpret_cast<decltype(f.backward)>(reinterpret_cast<void (*)()>(&BackwardOfEarlyV4));
   AddExCalls(f);  // To every version, so that using them too early is a misuse and no crash.
   return f;
 }

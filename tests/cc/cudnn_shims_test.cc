@@ -17,7 +17,8 @@ using cudnn::Library;
 static_assert(cudnn::FromReported(4004) == 40004 && cudnn::FromReported(5110) == 50110 &&
               cudnn::FromReported(8907) == 80907 && cudnn::FromReported(91002) == 91002);
 
-constexpr std::array kVersions = {40004, 40005, 50005, 50110, 60021, 70005, 70401, 70402, 70500, 80005, 80101, 80200, 80907, 90100};
+constexpr std::array kVersions = {40004, 40005, 50005, 50110, 60021, 70005, 70401,
+                                  70402, 70500, 80005, 80101, 80200, 80907, 90100};
 
 Library LibraryOf(int version) {
   const cudnn::Traits traits = cudnn::TraitsOf(version);
@@ -25,26 +26,31 @@ Library LibraryOf(int version) {
 }
 
 std::unique_ptr<Backend> BackendOn(const Library& library) {
-  const cudnn::Platform host = {
-      cpu::GetBackend(), [](int* device) { return *device = 0, Status(); },
-      [](const cudnn::ChannelStep& step, void* /*stream*/) {
-        for (int64_t c = 0; c < step.p.channels; ++c) step(c);
-        return Status();
-      }};
+  const cudnn::Platform host = {cpu::GetBackend(),
+                                [](int* device) { return *device = 0, Status(); },
+                                [](const cudnn::ChannelStep& step, void* /*stream*/) {
+                                  for (int64_t c = 0; c < step.p.channels; ++c) step(c);
+                                  return Status();
+                                }};
   return cudnn::MakeBackend(host, library, {});
 }
 
 std::vector<Problem> Problems() {
   std::vector<Problem> problems;
-  for (const auto& [outer, channels, inner] : {std::array{9, 4, 1}, {9, 3, 1}, {3, 4, 5}, {1, 4, 1}, {0, 4, 1}}) {
+  for (const auto& [outer, channels, inner] :
+       {std::array{9, 4, 1}, {9, 3, 1}, {3, 4, 5}, {1, 4, 1}, {0, 4, 1}}) {
     for (int kind = 0; kind < 4 * 3 * 2 * 2; ++kind) {
-      const int activation = std::array{FBN_ACTIVATION_NONE, FBN_ACTIVATION_RELU, FBN_ACTIVATION_SILU}[kind / 4 % 3];
-      problems.push_back(MakeProblem(outer, channels, inner, kind % 4, activation, kind / 12 % 2, kind / 24));
+      const int activation =
+          std::array{FBN_ACTIVATION_NONE, FBN_ACTIVATION_RELU, FBN_ACTIVATION_SILU}[kind / 4 % 3];
+      problems.push_back(
+          MakeProblem(outer, channels, inner, kind % 4, activation, kind / 12 % 2, kind / 24));
     }
   }
   const Problem fusable = MakeProblem(9, 4, 1, FBN_FLOAT16, FBN_ACTIVATION_RELU, true, true);
-  for (const int mode : {FBN_MODE_SPATIAL, FBN_MODE_PER_ACTIVATION}) problems.emplace_back(fusable).mode = mode;
-  for (const double epsilon : {0.0, double{1e-5F}}) problems.emplace_back(fusable).epsilon = epsilon;
+  for (const int mode : {FBN_MODE_SPATIAL, FBN_MODE_PER_ACTIVATION})
+    problems.emplace_back(fusable).mode = mode;
+  for (const double epsilon : {0.0, double{1e-5F}})
+    problems.emplace_back(fusable).epsilon = epsilon;
   problems.emplace_back(fusable).bessel = 0;
   problems.push_back(MakeProblem(65536, 1, 2, FBN_FLOAT32, FBN_ACTIVATION_NONE, false, false));
   return problems;
@@ -58,15 +64,21 @@ std::string Faults(const Library& library) {
     CudnnDouble().refuses_ex_calls = refuses;
     for (const Problem& p : Problems()) {
       for (int style = 0; style < (p.outer > 100 || refuses ? 1 : 5); ++style) {
-        const Outcome outcome = RunTrial(*backend, p, {style == 1, style == 2, style == 3, style == 4, 3, nullptr, &context});
-        const bool impossible = (p.dtype == FBN_BFLOAT16 && library.version < 80100) || (p.epsilon == 0 && library.version < 70500);
-        if (outcome.status.code() != (impossible ? FBN_UNSUPPORTED : FBN_OK) || !outcome.faults.empty() || CudnnDouble().misuses) {
-          return Concat(ToString(p), "style ", style, ", ", CudnnDouble().misuses, " misuses ", outcome.status.message(), outcome.faults);
+        const Outcome outcome = RunTrial(
+            *backend, p, {style == 1, style == 2, style == 3, style == 4, 3, nullptr, &context});
+        const bool impossible = (p.dtype == FBN_BFLOAT16 && library.version < 80100) ||
+                                (p.epsilon == 0 && library.version < 70500);
+        if (outcome.status.code() != (impossible ? FBN_UNSUPPORTED : FBN_OK) ||
+            !outcome.faults.empty() || CudnnDouble().misuses) {
+          return Concat(ToString(p), "style ", style, ", ", CudnnDouble().misuses, " misuses ",
+                        outcome.status.message(), outcome.faults);
         }
       }
     }
   }
-  return (CudnnDouble().fused_calls > 0) == (library.version >= 70402) ? "" : "fuses in the wrong versions";
+  return (CudnnDouble().fused_calls > 0) == (library.version >= 70402)
+             ? ""
+             : "fuses in the wrong versions";
 }
 
 void EveryVersionGivesTheSameResults() {
@@ -81,7 +93,10 @@ void EveryShimIsNeeded() {
   const std::initializer_list<std::pair<int, void (*)(Library&)>> removals = {
       {40005, [](Library& l) { l.interface.takes_inv_variance = false; }},
       {40004, [](Library& l) { l.interface.one_blend_pair = false; }},
-      {80907, [](Library& l) { l.interface.first_unsupported = 3000, l.interface.last_unsupported = 3999; }},
+      {80907,
+       [](Library& l) {
+         l.interface.first_unsupported = 3000, l.interface.last_unsupported = 3999;
+       }},
       {90100, [](Library& l) { l.interface.first_unsupported = l.interface.last_unsupported = 9; }},
       {60021, [](Library& l) { l.features.persistent = true; }},
       {70401, [](Library& l) { l.features.ex = true; }},
@@ -105,7 +120,8 @@ void DeclinesWithTheReason() {
   const auto backend = BackendOn(LibraryOf(90100));
   const auto declines = [&](const Problem& p, const char* reason) {
     const Status status = backend->Accepts(p);
-    EXPECT(status.code() == FBN_UNSUPPORTED && status.message().find(reason) != std::string::npos, reason);
+    EXPECT(status.code() == FBN_UNSUPPORTED && status.message().find(reason) != std::string::npos,
+           reason);
   };
   declines(MakeProblem(1 << 16, 1 << 15, 1, FBN_FLOAT16, 0, false, true), "2147483648 elements");
   Problem p = MakeProblem(1, 4, 1, FBN_FLOAT16, 0, false, true);
@@ -123,8 +139,10 @@ void ThreadsShareABoundedContext() {
     thread = std::thread([&] {
       for (int outer = 2; outer < 600; ++outer) {
         const Problem p = MakeProblem(outer, 2, 1, FBN_FLOAT32, FBN_ACTIVATION_RELU, false, true);
-        const Outcome outcome = RunTrial(*backend, p, {false, false, false, 0, 3, nullptr, &context});
-        EXPECT(outcome.status.ok() && outcome.faults.empty(), ToString(p), outcome.status.message(), outcome.faults);
+        const Outcome outcome =
+            RunTrial(*backend, p, {false, false, false, 0, 3, nullptr, &context});
+        EXPECT(outcome.status.ok() && outcome.faults.empty(), ToString(p), outcome.status.message(),
+               outcome.faults);
       }
     });
   }
@@ -139,5 +157,6 @@ void ThreadsShareABoundedContext() {
 
 int main() {
   using namespace fbn::test;
-  return RunAll({TEST(EveryVersionGivesTheSameResults), TEST(EveryShimIsNeeded), TEST(DeclinesWithTheReason), TEST(ThreadsShareABoundedContext)});
+  return RunAll({TEST(EveryVersionGivesTheSameResults), TEST(EveryShimIsNeeded),
+                 TEST(DeclinesWithTheReason), TEST(ThreadsShareABoundedContext)});
 }

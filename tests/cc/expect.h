@@ -30,10 +30,10 @@ inline int RunAll(std::initializer_list<Test> tests) {
 #define TEST(function) (::fbn::test::Test{#function, function})
 
 // The other arguments say which case this is.
-#define EXPECT(condition, ...)                                                        \
-  do {                                                                                \
-    if (!(condition) && ++::fbn::test::failures <= 20) {                              \
-      std::printf("%s:%d: %s: %s\n", __FILE__, __LINE__, #condition,                  \
-                  ::fbn::Concat(__VA_ARGS__).c_str());                                \
-    }                                                                                 \
+#define EXPECT(condition, ...)                                       \
+  do {                                                               \
+    if (!(condition) && ++::fbn::test::failures <= 20) {             \
+      std::printf("%s:%d: %s: %s\n", __FILE__, __LINE__, #condition, \
+                  ::fbn::Concat(__VA_ARGS__).c_str());               \
+    }                                                                \
   } while (false)

@@ -17,7 +17,10 @@ using Values = std::vector<double>;
 class Array {
  public:
   Array(int dtype, int64_t size, int shift = 0)
-      : dtype_(dtype), size_(size), skipped_(shift * ElementBytes(dtype)), bytes_(skipped_ + size * ElementBytes(dtype), -1) {}
+      : dtype_(dtype),
+        size_(size),
+        skipped_(shift * ElementBytes(dtype)),
+        bytes_(skipped_ + size * ElementBytes(dtype), -1) {}
 
   void* data() { return bytes_.data() + skipped_; }
   const std::vector<char>& bytes() const { return bytes_; }
@@ -43,23 +46,34 @@ class Array {
 };
 
 double Activate(const Problem& p, double v) {
-  const std::array<double, 6> results = {v, std::max(v, 0.0), std::clamp(v, 0.0, 6.0), v > 0 ? v : v * p.negative_slope,
-                                         v / (1 + std::exp(-v)), v * std::clamp(v / 6 + 0.5, 0.0, 1.0)};
+  const std::array<double, 6> results = {v,
+                                         std::max(v, 0.0),
+                                         std::clamp(v, 0.0, 6.0),
+                                         v > 0 ? v : v * p.negative_slope,
+                                         v / (1 + std::exp(-v)),
+                                         v * std::clamp(v / 6 + 0.5, 0.0, 1.0)};
   return results[p.activation];
 }
 
 double Slope(const Problem& p, double v) {
   const double gate = 1 / (1 + std::exp(-v));
-  const std::array<double, 6> results = {1, v > 0 ? 1.0 : 0, v > 0 && v < 6 ? 1.0 : 0, v > 0 ? 1 : p.negative_slope,
-                                         gate + v * gate * (1 - gate), std::abs(v) < 3 ? v / 3 + 0.5 : (v > 0 ? 1 : 0)};
+  const std::array<double, 6> results = {1,
+                                         v > 0 ? 1.0 : 0,
+                                         v > 0 && v < 6 ? 1.0 : 0,
+                                         v > 0 ? 1 : p.negative_slope,
+                                         gate + v * gate * (1 - gate),
+                                         std::abs(v) < 3 ? v / 3 + 0.5 : (v > 0 ? 1 : 0)};
   return results[p.activation];
 }
 
-double Norm(const Values& values) { return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0)); }
+double Norm(const Values& values) {
+  return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
+}
 
 class Trial {
  public:
-  Trial(const Backend& backend, const Problem& p, const Usage& usage) : backend_(backend), p_(p), usage_(usage) {}
+  Trial(const Backend& backend, const Problem& p, const Usage& usage)
+      : backend_(backend), p_(p), usage_(usage) {}
 
   Outcome Run() {
     outcome_.status = [&] {
@@ -74,7 +88,9 @@ class Trial {
 
  private:
   Array Tensor() const { return {p_.dtype, Elements(p_), usage_.shift}; }
-  Array Vector() const { return {p_.dtype == FBN_FLOAT64 ? FBN_FLOAT64 : FBN_FLOAT32, p_.channels}; }
+  Array Vector() const {
+    return {p_.dtype == FBN_FLOAT64 ? FBN_FLOAT64 : FBN_FLOAT32, p_.channels};
+  }
   int64_t ChannelOf(int64_t i) const { return i / p_.inner % p_.channels; }
 
   Values Randomize(Array& array, double low, double high) {
@@ -106,8 +122,10 @@ class Trial {
     constexpr std::array<double, 4> kTolerance = {1e-5, 0x1p-11, 0x1p-8, 1e-12};
     Values errors = array.Read();
     for (size_t i = 0; i < errors.size(); ++i) errors[i] -= wanted[i];
-    const double tolerance = usage_.roundings * kTolerance[usage_.roundings > 1 ? p_.dtype : array.dtype()];
-    if (!(Norm(errors) <= tolerance * std::max(Norm(wanted), size))) outcome_.faults += Concat(name, " errs by ", Norm(errors), "; ");
+    const double tolerance =
+        usage_.roundings * kTolerance[usage_.roundings > 1 ? p_.dtype : array.dtype()];
+    if (!(Norm(errors) <= tolerance * std::max(Norm(wanted), size)))
+      outcome_.faults += Concat(name, " errs by ", Norm(errors), "; ");
     outcome_.bits.insert(outcome_.bits.end(), array.bytes().begin(), array.bytes().end());
   }
 
@@ -116,11 +134,13 @@ class Trial {
     args->x = x_.data();
     if (p_.has_side_input) args->side_input = side_.data();
     if (!usage_.bare) args->scale = scale_.data(), args->offset = offset_.data();
-    if (!usage_.bare && p_.training) args->saved_mean = saved_mean_.data(), args->saved_inv_variance = saved_inv_.data();
+    if (!usage_.bare && p_.training)
+      args->saved_mean = saved_mean_.data(), args->saved_inv_variance = saved_inv_.data();
     args->mean = mean_.data(), args->variance = variance_.data();
     args->reserve = reserve_.data(), args->reserve_bytes = reserve_.size();
     workspace_ = std::vector<char>(workspace_bytes, -1);
-    *on = {sizeof(Execution), workspace_.data(), workspace_bytes, usage_.pool, nullptr, usage_.context};
+    *on = {sizeof(Execution), workspace_.data(), workspace_bytes,
+           usage_.pool,       nullptr,           usage_.context};
   }
 
   Status CheckForward() {
@@ -132,13 +152,17 @@ class Trial {
     const auto count = static_cast<double>(ValuesPerChannel(p_));
     if (p_.training && count > 0) {
       mean = SumByChannel(1 / count, [&](int64_t i, int64_t) { return x[i]; });
-      variance = SumByChannel(1 / count, [&](int64_t i, int64_t c) { return std::pow(x[i] - mean[c], 2); });
+      variance = SumByChannel(1 / count,
+                              [&](int64_t i, int64_t c) { return std::pow(x[i] - mean[c], 2); });
       for (int64_t c = 0; c < p_.channels; ++c) {
         old_mean[c] += p_.factor * (mean[c] - old_mean[c]);
-        old_variance[c] += p_.factor * (variance[c] * (p_.bessel ? count / std::max(count - 1, 1.0) : 1) - old_variance[c]);
+        old_variance[c] +=
+            p_.factor *
+            (variance[c] * (p_.bessel ? count / std::max(count - 1, 1.0) : 1) - old_variance[c]);
       }
     }
-    for (int64_t c = 0; c < p_.channels; ++c) gain_.push_back(scale[c] / std::sqrt(variance[c] + p_.epsilon));
+    for (int64_t c = 0; c < p_.channels; ++c)
+      gain_.push_back(scale[c] / std::sqrt(variance[c] + p_.epsilon));
     for (int64_t i = 0; i < Elements(p_); ++i) {
       const int64_t c = ChannelOf(i);
       unit_.push_back((x[i] - mean[c]) * gain_[c] / scale[c]);
@@ -166,17 +190,21 @@ class Trial {
     Values g = Randomize(dy, -1, 1.5);
     for (size_t i = 0; i < g.size(); ++i) {
       for (const double kink : {-3, 0, 3, 6}) {  // Rounding may pick either side.
-        if (p_.activation != FBN_ACTIVATION_NONE && std::abs(before_[i] - kink) < (usage_.roundings > 1 ? 0.1 : 1e-4)) g[i] = 0;
+        if (p_.activation != FBN_ACTIVATION_NONE &&
+            std::abs(before_[i] - kink) < (usage_.roundings > 1 ? 0.1 : 1e-4))
+          g[i] = 0;
       }
     }
     const double size = Norm(dy.Write(g));
     Values terms = g, wanted_dx = g;
-    for (int64_t i = 0; i < Elements(p_); ++i) terms[i] *= gain_[ChannelOf(i)], g[i] *= Slope(p_, before_[i]);
+    for (int64_t i = 0; i < Elements(p_); ++i)
+      terms[i] *= gain_[ChannelOf(i)], g[i] *= Slope(p_, before_[i]);
     Values sum = SumByChannel(1, [&](int64_t i, int64_t) { return g[i]; });
     Values products = SumByChannel(1, [&](int64_t i, int64_t) { return g[i] * unit_[i]; });
     for (int64_t i = 0; i < Elements(p_); ++i) {
       const int64_t c = ChannelOf(i);
-      wanted_dx[i] = gain_[c] * (g[i] - p_.training * (sum[c] + unit_[i] * products[c]) / static_cast<double>(ValuesPerChannel(p_)));
+      wanted_dx[i] = gain_[c] * (g[i] - p_.training * (sum[c] + unit_[i] * products[c]) /
+                                            static_cast<double>(ValuesPerChannel(p_)));
     }
 
     BackwardArgs args = FBN_BACKWARD_ARGS_INIT;
@@ -221,17 +249,23 @@ auto WithStorage(int dtype, const Function& function) {
 
 double GetElement(int dtype, const void* array, int64_t index) {
   // Highway's own conversion reads these as large numbers.
-  if (const auto bits = dtype == FBN_FLOAT16 ? static_cast<const uint16_t*>(array)[index] : 0; (bits & 0x7c00) == 0x7c00) {
+  if (const auto bits = dtype == FBN_FLOAT16 ? static_cast<const uint16_t*>(array)[index] : 0;
+      (bits & 0x7c00) == 0x7c00) {
     return bits & 0x3ff ? NAN : (bits & 0x8000 ? -INFINITY : INFINITY);
   }
-  return WithStorage(dtype, [&](auto type) { return hwy::ConvertScalarTo<double>(static_cast<const decltype(type)*>(array)[index]); });
+  return WithStorage(dtype, [&](auto type) {
+    return hwy::ConvertScalarTo<double>(static_cast<const decltype(type)*>(array)[index]);
+  });
 }
 
 void SetElement(int dtype, void* array, int64_t index, double value) {
-  WithStorage(dtype, [&](auto type) { static_cast<decltype(type)*>(array)[index] = hwy::ConvertScalarTo<decltype(type)>(value); });
+  WithStorage(dtype, [&](auto type) {
+    static_cast<decltype(type)*>(array)[index] = hwy::ConvertScalarTo<decltype(type)>(value);
+  });
 }
 
-Problem MakeProblem(int64_t outer, int64_t channels, int64_t inner, int dtype, int activation, bool adds, bool training) {
+Problem MakeProblem(int64_t outer, int64_t channels, int64_t inner, int dtype, int activation,
+                    bool adds, bool training) {
   Problem p = FBN_PROBLEM_INIT;
   p.outer = outer, p.channels = channels, p.inner = inner;
   p.dtype = dtype, p.activation = activation, p.has_side_input = adds, p.training = training;
@@ -240,10 +274,13 @@ Problem MakeProblem(int64_t outer, int64_t channels, int64_t inner, int dtype, i
 }
 
 std::string ToString(const Problem& p) {
-  return Concat("[", p.outer, ", ", p.channels, ", ", p.inner, "] dtype ", p.dtype, " activation ", p.activation,
-                " add ", p.has_side_input, " training ", p.training, " mode ", p.mode, " epsilon ", p.epsilon, ": ");
+  return Concat("[", p.outer, ", ", p.channels, ", ", p.inner, "] dtype ", p.dtype, " activation ",
+                p.activation, " add ", p.has_side_input, " training ", p.training, " mode ", p.mode,
+                " epsilon ", p.epsilon, ": ");
 }
 
-Outcome RunTrial(const Backend& backend, const Problem& p, const Usage& usage) { return Trial(backend, p, usage).Run(); }
+Outcome RunTrial(const Backend& backend, const Problem& p, const Usage& usage) {
+  return Trial(backend, p, usage).Run();
+}
 
 }  // namespace fbn::test

@@ -27,7 +27,8 @@ struct Outcome {
   std::vector<char> bits;  // Of every result.
 };
 
-Problem MakeProblem(int64_t outer, int64_t channels, int64_t inner, int dtype, int activation, bool adds, bool training);
+Problem MakeProblem(int64_t outer, int64_t channels, int64_t inner, int dtype, int activation,
+                    bool adds, bool training);
 std::string ToString(const Problem& p);
 
 Outcome RunTrial(const Backend& backend, const Problem& p, const Usage& usage);

@@ -8,15 +8,33 @@ import pytest
 from benchbn import check, problems
 
 # Several slices in flight, several rounds, and more than fits on chip.
-LARGE = ["mb64ic256ih28", "mb33ic144ih27iw29", "mb40ic2048ih7", "mb24ic64ih112", "mb2ic24ih300", "mb900ic1ih64"]
+LARGE = [
+    "mb64ic256ih28",
+    "mb33ic144ih27iw29",
+    "mb40ic2048ih7",
+    "mb24ic64ih112",
+    "mb2ic24ih300",
+    "mb900ic1ih64",
+]
 
 
 def benchbn_check(backend, checks, **environment):
     def run(name):
-        command = [sys.executable, "-m", "benchbn", "check", f"--backend={backend}", f"--check={name}"]
-        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+        command = [
+            sys.executable,
+            "-m",
+            "benchbn",
+            "check",
+            f"--backend={backend}",
+            f"--check={name}",
+        ]
+        done = subprocess.run(
+            command, env=os.environ | environment, capture_output=True, text=True, timeout=300
+        )
         assert done.returncode == 0, done.stdout[:1500] + done.stderr[:1500]
-        assert check.applies(name, type("", (), {"backend": backend}), problems.parse("ic1")) == (": 0 passed" not in done.stdout)
+        assert check.applies(name, type("", (), {"backend": backend}), problems.parse("ic1")) == (
+            ": 0 passed" not in done.stdout
+        )
         return done.stdout
 
     with ThreadPoolExecutor(10) as pool:
@@ -34,12 +52,15 @@ def test_two_pass_path(cuda):
 
 
 @pytest.mark.parametrize("gpu", ["cudnn"], indirect=True)
-@pytest.mark.parametrize("setting, shim", [
-    ({"FUSED_BN_CUDNN_MAX_VERSION": "8.1"}, "Ex needs channels % 4 == 0"),
-    ({"FUSED_BN_CUDNN_MAX_VERSION": "7.3"}, "no Ex calls"),
-    ({"FUSED_BN_CUDNN_MAX_VERSION": "5.0"}, "no persistent mode"),
-    ({"FUSED_BN_CUDNN_GRAPH": "1"}, "the graph API"),
-])
+@pytest.mark.parametrize(
+    "setting, shim",
+    [
+        ({"FUSED_BN_CUDNN_MAX_VERSION": "8.1"}, "Ex needs channels % 4 == 0"),
+        ({"FUSED_BN_CUDNN_MAX_VERSION": "7.3"}, "no Ex calls"),
+        ({"FUSED_BN_CUDNN_MAX_VERSION": "5.0"}, "no persistent mode"),
+        ({"FUSED_BN_CUDNN_GRAPH": "1"}, "the graph API"),
+    ],
+)
 def test_cudnn_paths(gpu, setting, shim):
     assert shim in benchbn_check("cudnn", ["random", "beta"], **setting)
 
@@ -49,7 +70,10 @@ def test_large(gpu, shape):
     for problem in check.expand(problems.parse(shape + ",training")):
         if problem.dtype != "f64" and (gpu.backend == "cuda" or problem.activation == "relu"):
             for name in ("random", "exact", "dx_over_dy"):
-                assert not (check.applies(name, gpu, problem) and check.run(name, gpu, problem)), (name, str(problem))
+                assert not (check.applies(name, gpu, problem) and check.run(name, gpu, problem)), (
+                    name,
+                    str(problem),
+                )
 
 
 def test_inference_past_cudnns_batch_limit(gpu):

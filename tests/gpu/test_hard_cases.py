@@ -18,7 +18,14 @@ def prepared(device, layout, columns, options, usage=None, **values):
     count, channels = len(columns), 8 * columns.shape[1]
     shape = f"mb{count}ic{channels}" if layout == "nhwc" else f"mb1ic{channels}iw{count},nchw"
     step = Step(device, problems.parse(f"{shape},{options}"), usage or Usage(factor=1))
-    values = {"x": columns, "dy": np.cos(np.arange(count))[:, None], "scale": 1, "offset": 0.5, "mean": 9, "variance": 8} | values
+    values = {
+        "x": columns,
+        "dy": np.cos(np.arange(count))[:, None],
+        "scale": 1,
+        "offset": 0.5,
+        "mean": 9,
+        "variance": 8,
+    } | values
     for name, value in values.items():
         buffer, value = step.buffers[name], np.asarray(value, "float64")
         if buffer.array.ndim == 3:
@@ -32,7 +39,10 @@ def results(step):
     step.forward()
     step.backward()
     found = {name: step.buffers[name].read() for name in step.buffers if "workspace" not in name}
-    return found, {name: np.moveaxis(v, 1, -1).reshape(-1, v.shape[1])[:, ::8] if v.ndim == 3 else v[::8] for name, v in found.items()}
+    return found, {
+        name: np.moveaxis(v, 1, -1).reshape(-1, v.shape[1])[:, ::8] if v.ndim == 3 else v[::8]
+        for name, v in found.items()
+    }
 
 
 def relative(found, wanted, size=None):
@@ -41,7 +51,9 @@ def relative(found, wanted, size=None):
 
 @layouts
 @pytest.mark.parametrize("usage", [Usage(), Usage(in_phases=True)], ids=["ring", "two-pass"])
-@pytest.mark.parametrize("kind", ["mean 1e6", "outlier first", "outliers", "sorted", "two clusters", "float16 range"])
+@pytest.mark.parametrize(
+    "kind", ["mean 1e6", "outlier first", "outliers", "sorted", "two clusters", "float16 range"]
+)
 def test_accuracy(cuda, kind, usage, layout):
     x = np.random.default_rng(0).normal(size=(2**20, 1))
     if kind == "mean 1e6":
@@ -60,7 +72,12 @@ def test_accuracy(cuda, kind, usage, layout):
     reference = Reference(np, step.problem, found)
     assert relative(found["y"], reference.y) < TOLERANCE[dtype]
     if dtype == "f32":  # In float16 this dx is subnormal.
-        assert relative(found["dx"], reference.gradients(found["dy"])["dx"], reference.gain * found["dy"]) < 1e-5
+        assert (
+            relative(
+                found["dx"], reference.gradients(found["dy"])["dx"], reference.gain * found["dy"]
+            )
+            < 1e-5
+        )
 
 
 @layouts
@@ -73,28 +90,40 @@ def test_constant_channel(cuda, dtype, layout):
 @dtypes
 def test_one_sample(gpu, dtype):
     _, found = results(prepared(gpu, "nhwc", np.array([[7.0]]), dtype))
-    assert abs(found["y"] - 0.5) < 1e-4 and found["running_variance"] == 0 and found["running_mean"] == 7
+    assert (
+        abs(found["y"] - 0.5) < 1e-4
+        and found["running_variance"] == 0
+        and found["running_mean"] == 7
+    )
 
 
 @layouts
 @dtypes
 def test_small_epsilon(gpu, dtype, layout):
-    _, found = results(prepared(gpu, layout, np.array([[0], [1e-4]] * 4), f"{dtype},eps1e-12", offset=0))
+    _, found = results(
+        prepared(gpu, layout, np.array([[0], [1e-4]] * 4), f"{dtype},eps1e-12", offset=0)
+    )
     assert relative(found["y"][:2, 0], [-0.9998, 0.9998]) < max(TOLERANCE[dtype], 1e-6)
 
 
 @layouts
 @dtypes
-@pytest.mark.parametrize("fusion", ["none", "relu", "add,relu", "add,relu6", "silu", "add,hard_silu"])
+@pytest.mark.parametrize(
+    "fusion", ["none", "relu", "add,relu", "add,relu6", "silu", "add,hard_silu"]
+)
 @pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
 def test_bad_values(gpu, bad, fusion, dtype, layout):
     x = np.tile(np.arange(1.0, 5)[:, None], (2, 2))
     x[2, 0] = bad
-    side = {"side_input": np.where(np.arange(8) == 5, np.nan, 0)[:, None]} if "add" in fusion else {}
+    side = (
+        {"side_input": np.where(np.arange(8) == 5, np.nan, 0)[:, None]} if "add" in fusion else {}
+    )
     _, found = results(prepared(gpu, layout, x, f"{dtype},{fusion}", **side))
     assert np.isnan(found["y"][:, 0]).all()
     assert list(np.flatnonzero(np.isnan(found["y"][:, 1]))) == [5] * len(side)
-    np.testing.assert_allclose([found["running_mean"], found["running_variance"]], [[9, 2.5], [8, 10 / 7]], 1e-5)
+    np.testing.assert_allclose(
+        [found["running_mean"], found["running_variance"]], [[9, 2.5], [8, 10 / 7]], 1e-5
+    )
 
 
 def test_variance_conversions(cuda):
@@ -106,23 +135,40 @@ def test_variance_conversions(cuda):
     np.testing.assert_allclose(values.get(), [0, 0.625, 3.75], atol=1e-14)
 
 
-@pytest.mark.skipif(not os.environ.get("FUSED_BN_TEST_HUGE"), reason="needs 60 GB on the GPU: set FUSED_BN_TEST_HUGE=1")
+@pytest.mark.skipif(
+    not os.environ.get("FUSED_BN_TEST_HUGE"),
+    reason="needs 60 GB on the GPU: set FUSED_BN_TEST_HUGE=1",
+)
 @pytest.mark.parametrize("elements", [2**31 + 4096, 2**32 + 4096])
 @layouts
 def test_past_two_to_the_31_elements(cuda, layout, elements):
     count = elements // 64
-    step = Step(cuda, problems.parse(f"mb{count}ic64,f16,add,relu" if layout == "nhwc" else f"mb1ic64iw{count},nchw,f16,add,relu"))
+    step = Step(
+        cuda,
+        problems.parse(
+            f"mb{count}ic64,f16,add,relu"
+            if layout == "nhwc"
+            else f"mb1ic64iw{count},nchw,f16,add,relu"
+        ),
+    )
 
     def by_fours(name):
         array = step.buffers[name].array
-        return array.reshape(-1, 4, 64).transpose(0, 2, 1) if layout == "nhwc" else array.reshape(64, -1, 4)
+        return (
+            array.reshape(-1, 4, 64).transpose(0, 2, 1)
+            if layout == "nhwc"
+            else array.reshape(64, -1, 4)
+        )
 
     for name, value in {"scale": 1, "offset": 0, "mean": 0, "variance": 1, "side_input": 0}.items():
         step.buffers[name].array[...] = value
     by_fours("x")[...] = by_fours("dy")[...] = cuda.xp.arange(1, 5, dtype="float16")
     step.forward()
     step.backward()
-    for name, wanted in (("y", [0, 0, 0.447035, 1.341104]), ("dx", [0.445427, -0.894606, 0.447571, 0.001608])):
+    for name, wanted in (
+        ("y", [0, 0, 0.447035, 1.341104]),
+        ("dx", [0.445427, -0.894606, 0.447571, 0.001608]),
+    ):
         for end in (0, -1):
             np.testing.assert_allclose(by_fours(name)[end, end].get(), wanted, atol=1e-3)
     del step

@@ -6,7 +6,12 @@ from benchbn import problems, timing
 
 RESULTS = ("y", "dx", "dscale", "doffset", "running_variance")
 # The ring with both kinds of exchange and both layouts, and the two-pass path.
-PROBLEMS = ["mb32ic128ih28,f16,add,relu", "mb16ic2048ih7,bf16,relu", "mb32ic48ih14,f32,nchw,add,relu", "mb16ic17ih15,f32,add,relu"]
+PROBLEMS = [
+    "mb32ic128ih28,f16,add,relu",
+    "mb16ic2048ih7,bf16,relu",
+    "mb32ic48ih14,f32,nchw,add,relu",
+    "mb16ic17ih15,f32,add,relu",
+]
 
 
 def run(step):
@@ -14,7 +19,9 @@ def run(step):
         step.buffers[name].array.fill(0)
     step.forward()
     step.backward()
-    return step.device.xp.concatenate([step.buffers[name].array.ravel().view("uint16") for name in RESULTS])
+    return step.device.xp.concatenate(
+        [step.buffers[name].array.ravel().view("uint16") for name in RESULTS]
+    )
 
 
 @pytest.mark.parametrize("text", PROBLEMS)
@@ -26,7 +33,10 @@ def test_same_bits_a_thousand_times(cuda, text):
 
 def test_streams_beside_a_long_kernel(gpu):
     xp = gpu.xp
-    spin = xp.RawKernel('extern "C" __global__ void spin() { for (long long t = clock64(); clock64() - t < 100000000;) {} }', "spin")
+    spin = xp.RawKernel(
+        'extern "C" __global__ void spin() { for (long long t = clock64(); clock64() - t < 100000000;) {} }',
+        "spin",
+    )
     steps = [timing.filled_steps(gpu, problems.parse(text))[0] for text in PROBLEMS]
     wanted = [run(step) for step in steps]
     xp.cuda.Device().synchronize()

@@ -12,7 +12,11 @@ from tf_fused_bn._keras import IS_LEGACY, Layer
 # Bound to the original, or traced from it.
 _DROPPED = ("build", "quantize", "_saved_model_inputs_spec", "_saved_model_arg_spec")
 _COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function", "train_tf_function")
-_CHECKPOINT_STATE = ("_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names", "_self_unconditional_deferred_dependencies")
+_CHECKPOINT_STATE = (
+    "_self_unconditional_checkpoint_dependencies",
+    "_self_unconditional_dependency_names",
+    "_self_unconditional_deferred_dependencies",
+)
 
 
 def shell(layer: Layer, cls: type | None = None) -> Any:

@@ -48,22 +48,31 @@ class Fusion(Rewriter):
         super().__init__(self._plan.graphs)
         self._layers = graph.descendants(model)
         self.norms = list(filter(plan.is_stock, self._layers))
-        self._chain_of = {call: chain for chain in self._plan.chains for call in (chain.norm, *chain.absorbed())}
+        self._chain_of = {
+            call: chain for chain in self._plan.chains for call in (chain.norm, *chain.absorbed())
+        }
         self._chain_of_layer = {id(call.operation): chain for call, chain in self._chain_of.items()}
         self._stand_ins = self._find_stand_ins()
 
     def _find_stand_ins(self) -> set[int]:
         """Weight files number the layers of each class, so a list must not change class in part."""
         rebuilt_by_code = [
-            layer for layer in self._layers
-            if not plan.is_stock_container(layer) and not (graph.has_graph(layer) and plan.loads_graph_from_config(layer))
+            layer
+            for layer in self._layers
+            if not plan.is_stock_container(layer)
+            and not (graph.has_graph(layer) and plan.loads_graph_from_config(layer))
         ]
-        found = self._plan.held | {id(d) for layer in rebuilt_by_code for d in graph.descendants(layer)[1:]}
+        found = self._plan.held | {
+            id(d) for layer in rebuilt_by_code for d in graph.descendants(layer)[1:]
+        }
         while True:
             mixed = {
                 id(child)
                 for children in map(graph.children, self._layers)
-                if any(isinstance(c, FusedBatchNormalization) or plan.is_stock(c) and id(c) in found for c in children)
+                if any(
+                    isinstance(c, FusedBatchNormalization) or plan.is_stock(c) and id(c) in found
+                    for c in children
+                )
                 for child in filter(plan.is_stock, children)
             }
             if mixed <= found:
@@ -82,7 +91,13 @@ class Fusion(Rewriter):
         fused = copies.shell(operation, cls)
         copies.adopt(fused, operation, self.replace)
         activation, slope = chain and chain.spelled() or (None, _activations.DEFAULT_NEGATIVE_SLOPE)
-        vars(fused).update(activation=activation, negative_slope=slope, bessel=None, backend="auto", _input_spec=None)
+        vars(fused).update(
+            activation=activation,
+            negative_slope=slope,
+            bessel=None,
+            backend="auto",
+            _input_spec=None,
+        )
         fused.supports_jit = not _library.leaves_gpu_unused()
         twins.share_frozen_state(fused, operation)
         return fused
@@ -95,9 +110,15 @@ class Fusion(Rewriter):
         recipe = {"operation": serialize(operation)}
         if IS_LEGACY and spellings.is_operation(operation) and not is_add:
             recipe |= {"args": list(call.args[1:]), "kwargs": dict(call.kwargs)}
-        arguments = {"original": json.dumps(recipe, default=float), "slot": chain.slot if is_add else None, "name": operation.name}
+        arguments = {
+            "original": json.dumps(recipe, default=float),
+            "slot": chain.slot if is_add else None,
+            "name": operation.name,
+        }
         if not spellings.is_operation(operation):
-            return twins.Absorbed(**arguments, dtype=operation.dtype_policy, trainable=operation.trainable)
+            return twins.Absorbed(
+                **arguments, dtype=operation.dtype_policy, trainable=operation.trainable
+            )
         return twins.AbsorbedOperation(**arguments, **({"autocast": False} if IS_LEGACY else {}))
 
     def emit(self, call: Call, translate: Translate) -> Any:
@@ -119,7 +140,9 @@ class Fusion(Rewriter):
         return self.replace(call.operation)(y)
 
     def copy_container(self, layer: Layer) -> Layer:
-        copy = copies.shell(layer, twins.OrderedFunctional if type(layer) is twins.Functional else None)
+        copy = copies.shell(
+            layer, twins.OrderedFunctional if type(layer) is twins.Functional else None
+        )
         if isinstance(copy, twins.SHARES_FROZEN_STATE):
             twins.share_frozen_state(copy, layer)
         return copy
@@ -136,29 +159,44 @@ class Fusion(Rewriter):
 
     def report(self) -> str:
         others = [
-            layer for layer in self._layers
+            layer
+            for layer in self._layers
             if isinstance(layer, StockBatchNormalization) and not plan.is_stock(layer)
         ]
         kinds: collections.Counter[str] = collections.Counter()
         for norm in self.norms:
             chain = self._chain_of_layer.get(id(norm))
             spelled = chain and chain.spelled()
-            kinds[" + ".join(["BN", *["add"] * bool(chain and chain.add), *(spelled or ())[:1]])] += 1
+            kinds[
+                " + ".join(["BN", *["add"] * bool(chain and chain.add), *(spelled or ())[:1]])
+            ] += 1
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
-        lines = [f"Fused {len(self.norms)} of {len(self.norms) + len(others)} batch norms in {self._model.name!r}" + (f": {counts}." if counts else ".")]
+        lines = [
+            f"Fused {len(self.norms)} of {len(self.norms) + len(others)} batch norms in {self._model.name!r}"
+            + (f": {counts}." if counts else ".")
+        ]
         for layer in others:
             is_ours = isinstance(layer, FusedBatchNormalization)
-            reason = "it is fused already" if is_ours else f"{type(layer).__name__} is a subclass, which may compute anything"
+            reason = (
+                "it is fused already"
+                if is_ours
+                else f"{type(layer).__name__} is a subclass, which may compute anything"
+            )
             lines.append(f"Left {layer.name}: {reason}.")
         stops = {(c.norm.operation.name, c.stopped_by) for c in self._plan.chains if c.stopped_by}
         lines += [f"Left a neighbour of {name} apart: {reason}." for name, reason in sorted(stops)]
         if hidden := sum(id(norm) not in self._chain_of_layer for norm in self.norms):
             lines.append(f"{hidden} lie inside custom layers, and were swapped alone. {_HAND_EDIT}")
         apart = [
-            layer.name for layer in self._layers
-            if not layer.trainable and self.replace(layer) is not layer and graph.children(layer)
+            layer.name
+            for layer in self._layers
+            if not layer.trainable
+            and self.replace(layer) is not layer
+            and graph.children(layer)
             and not isinstance(self.replace(layer), twins.SHARES_FROZEN_STATE)
         ]
         if apart:
-            lines.append(f"To unfreeze {', '.join(apart[:3])}, set `trainable` on the fused model's copy, not on the original.")
+            lines.append(
+                f"To unfreeze {', '.join(apart[:3])}, set `trainable` on the fused model's copy, not on the original."
+            )
         return "\n".join(lines)

@@ -14,7 +14,14 @@ from tf_fused_bn._keras import IS_LEGACY, Layer, keras
 
 Symbol = Any  # A KerasTensor.
 
-_GRAPH_ATTRIBUTES = ("_outputs_struct", "_outputs", "_nodes", "_nodes_by_depth", "_operations", "_operations_by_depth")
+_GRAPH_ATTRIBUTES = (
+    "_outputs_struct",
+    "_outputs",
+    "_nodes",
+    "_nodes_by_depth",
+    "_operations",
+    "_operations_by_depth",
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,10 +61,18 @@ def _calls(model: Any) -> Iterator[Call]:
             if node.is_input:
                 continue
             if IS_LEGACY:
-                yield Call(node.layer, node.call_args, node.call_kwargs, list(node.keras_inputs), tf.nest.flatten(node.outputs))
+                yield Call(
+                    node.layer,
+                    node.call_args,
+                    node.call_kwargs,
+                    list(node.keras_inputs),
+                    tf.nest.flatten(node.outputs),
+                )
             else:
                 given = node.arguments
-                yield Call(node.operation, given.args, given.kwargs, given.keras_tensors, node.outputs)
+                yield Call(
+                    node.operation, given.args, given.kwargs, given.keras_tensors, node.outputs
+                )
 
 
 class Graph:
@@ -107,7 +122,9 @@ class Graph:
                 new.update(zip(map(id, call.outputs), mapper.flatten(outputs), strict=True))
 
         if not IS_LEGACY:
-            function = keras.Function(self.model._inputs_struct, translate(self.model._outputs_struct))
+            function = keras.Function(
+                self.model._inputs_struct, translate(self.model._outputs_struct)
+            )
             vars(copy).update({name: vars(function)[name] for name in _GRAPH_ATTRIBUTES})
             put_in_order(copy, [])
             return

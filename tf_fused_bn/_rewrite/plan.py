@@ -101,7 +101,9 @@ class Plan:
                 if tuple(side.shape) != tuple(x.shape) or side.dtype != x.dtype:
                     chain.stopped_by = f"{following.operation.name} broadcasts or casts"
                 elif not keeps_order and not g.depends_on(norm, side):
-                    chain.stopped_by = f"absorbing {following.operation.name} would reorder the weights"
+                    chain.stopped_by = (
+                        f"absorbing {following.operation.name} would reorder the weights"
+                    )
                 else:
                     claimed.add(following)
                     chain.add = following
@@ -145,12 +147,19 @@ class Plan:
 
         changed = False
         for chain in self.chains:
-            if chain.add and (is_used_elsewhere(chain.add) or len(slots[id(chain.add.operation)]) > 1):
+            if chain.add and (
+                is_used_elsewhere(chain.add) or len(slots[id(chain.add.operation)]) > 1
+            ):
                 chain.stopped_by = f"{chain.add.operation.name} is shared with other calls"
                 chain.add = chain.activation = None
                 changed = True
-            elif chain.activation and (is_used_elsewhere(chain.activation) or len(activations[id(chain.norm.operation)]) > 1):
-                chain.stopped_by = f"it or {chain.activation.operation.name} is shared with other calls"
+            elif chain.activation and (
+                is_used_elsewhere(chain.activation)
+                or len(activations[id(chain.norm.operation)]) > 1
+            ):
+                chain.stopped_by = (
+                    f"it or {chain.activation.operation.name} is shared with other calls"
+                )
                 chain.activation = None
                 changed = True
         return changed

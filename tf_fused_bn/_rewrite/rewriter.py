@@ -16,7 +16,9 @@ def check_model(model: Any) -> None:
     if not isinstance(model, Layer):
         raise TypeError(f"model is {model!r}: give a tf.keras model.")
     if not model.built:
-        raise ValueError(f"model {model.name!r} is not built, so it has no variables to share: call it on a batch first, or give it an Input.")
+        raise ValueError(
+            f"model {model.name!r} is not built, so it has no variables to share: call it on a batch first, or give it an Input."
+        )
 
 
 class Rewriter(abc.ABC):
@@ -44,7 +46,9 @@ class Rewriter(abc.ABC):
         """After the copy has its new graph."""
 
     def run(self, model: Any) -> Any:
-        strategy = getattr(model, "_distribution_strategy" if IS_LEGACY else "_distribute_strategy", None)
+        strategy = getattr(
+            model, "_distribution_strategy" if IS_LEGACY else "_distribute_strategy", None
+        )
         with strategy.scope() if strategy else contextlib.nullcontext():
             return self.replace(model) if self.changes(model) else self._copy(model)
 
@@ -53,7 +57,9 @@ class Rewriter(abc.ABC):
         if key not in self._replacements:
             if self.changes(operation):
                 self._replacements[key] = self.make(operation)
-            elif isinstance(operation, Layer) and any(map(self.changes, graph.descendants(operation))):
+            elif isinstance(operation, Layer) and any(
+                map(self.changes, graph.descendants(operation))
+            ):
                 self._copy(operation)
         return self._replacements.get(key, operation)
 

@@ -27,7 +27,10 @@ def is_operation(operation: Any) -> bool:
 
 def addends(call: Call) -> list[Symbol] | None:
     """The two tensors that the call adds."""
-    adds = type(call.operation) is keras.layers.Add or _operation_name(call.operation) in ("Add", *_TF_ADDITIONS)
+    adds = type(call.operation) is keras.layers.Add or _operation_name(call.operation) in (
+        "Add",
+        *_TF_ADDITIONS,
+    )
     return call.inputs if adds and len(call.inputs) == 2 else None
 
 
@@ -69,5 +72,7 @@ def make_layer(name: str, slope: float, /, **kwargs: Any) -> Layer:
     if name == "leaky_relu":
         return keras.layers.LeakyReLU(slope, **kwargs)
     if name == "hard_silu" and IS_LEGACY:  # Which has none.
-        return keras.layers.Lambda(lambda v: v * keras.activations.relu(v + 3, max_value=6) / 6, **kwargs)
+        return keras.layers.Lambda(
+            lambda v: v * keras.activations.relu(v + 3, max_value=6) / 6, **kwargs
+        )
     return keras.layers.Activation("swish" if name == "silu" else name, **kwargs)

@@ -38,10 +38,14 @@ class _Unfusion(Rewriter):
 
     def make(self, operation: Any) -> Any:
         if isinstance(operation, _IDENTITIES):
-            deserialize = keras.layers.deserialize if IS_LEGACY else keras.utils.deserialize_keras_object
+            deserialize = (
+                keras.layers.deserialize if IS_LEGACY else keras.utils.deserialize_keras_object
+            )
             return deserialize(json.loads(operation.original)["operation"])
         if type(operation) not in (FusedBatchNormalization, twins.StandIn, twins.PlainOps):
-            raise ValueError(f"{operation.name!r} is a {type(operation).__name__}, a subclass that may compute anything: replace it by hand.")
+            raise ValueError(
+                f"{operation.name!r} is a {type(operation).__name__}, a subclass that may compute anything: replace it by hand."
+            )
         # Unseen code may pass a side input to a layer that was written as a fused one.
         unseen = id(operation) in self._plan.held or id(operation) not in self._in_graphs
         stays_whole = unseen and type(operation) is not twins.StandIn
@@ -81,7 +85,9 @@ class _Unfusion(Rewriter):
             stages.append(operation.activation)
         return self._expand(call, stages, x, sides, translate(args), translate(kwargs))
 
-    def _expand(self, call: Call, stages: list[str], x: Any, sides: list[Any], args: Any, kwargs: Any) -> Any:
+    def _expand(
+        self, call: Call, stages: list[str], x: Any, sides: list[Any], args: Any, kwargs: Any
+    ) -> Any:
         """Calls the batch norm, then new layers for the stages that no identity remembers."""
         fused, norm = call.operation, self.replace(call.operation)
         names = [self._unique(f"{fused.name}_{stage}") for stage in stages]
@@ -118,7 +124,9 @@ class _Unfusion(Rewriter):
         return name
 
     def copy_container(self, layer: Layer) -> Layer:
-        copy = copies.shell(layer, twins.Functional if type(layer) is twins.OrderedFunctional else None)
+        copy = copies.shell(
+            layer, twins.Functional if type(layer) is twins.OrderedFunctional else None
+        )
         vars(copy)["_trainable"] = layer.trainable
         vars(copy).pop("_original", None)
         return copy

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+RUN = $(VENV)/bin/python -m
+
+.PHONY: demo test build lint format sanitize neon wheel
+
+demo: build
+	$(RUN) examples.demo
+
+test: $(VENV)/.test build
+	$(RUN) tools.bazel test //tests/cc/...
+	$(RUN) pytest -n 2 --dist worksteal
+
+# Puts the libraries into tf_fused_bn/, where Python finds them from this folder.
+build: $(VENV)/.demo
+	$(RUN) tools.install
+
+lint: $(VENV)/.test
+	$(RUN) tools.lint
+
+format: $(VENV)/.test
+	$(RUN) tools.lint --fix
+
+# SANITIZERS=--config=tsan checks for data races instead.
+SANITIZERS ?= --config=asan --config=ubsan
+sanitize: $(VENV)/.demo
+	$(RUN) tools.bazel test $(SANITIZERS) //tests/cc/...
+
+neon: $(VENV)/.demo
+	$(RUN) tools.neon
+
+# The release wheel: Volta through Blackwell.
+wheel: $(VENV)/.test
+	FUSED_BN_CUDA_ARCHS=all $(RUN) build --no-isolation
+
+$(VENV)/.%: requirements-%.txt
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) pip install -r $<
+	touch $@

@@ -1,0 +1,67 @@
+"""Trains in two processes on loopback, with batch statistics taken over both.
+
+On a cluster, set TF_CONFIG on each machine and run this once on each.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from absl import app, flags
+
+import tf_fused_bn
+from examples import digits
+
+_STEPS = flags.DEFINE_integer("steps", 100, "Of training.", 1)
+_BATCH = 32  # Of both workers together.
+
+
+def _work() -> None:
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    train, test = digits.load()
+    with strategy.scope():
+        model = tf_fused_bn.fuse(digits.classifier(digits.backbone(synchronized=True)))
+        optimizer = tf.keras.optimizers.Adam(
+            tf.keras.optimizers.schedules.CosineDecay(3e-3, _STEPS.value)
+        )
+        optimizer.build(model.trainable_weights)
+
+    def step(images: Any, labels: Any) -> None:
+        with tf.GradientTape() as tape:
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
+                labels, model(images, training=True)
+            )
+            loss = tf.reduce_sum(losses) / _BATCH
+        weights = model.trainable_weights
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+    run = tf.function(lambda batch: strategy.run(step, batch))
+    batches = tf.data.Dataset.from_tensor_slices(train).repeat().batch(_BATCH).take(_STEPS.value)
+    for batch in strategy.experimental_distribute_dataset(batches):
+        run(batch)
+    accuracy = (model(test[0]).numpy().argmax(1) == test[1]).mean()
+    print(f"Worker {strategy.cluster_resolver.task_id}: accuracy {accuracy:.3f}")
+
+
+def main(_: Sequence[str]) -> int:
+    if "TF_CONFIG" in os.environ:
+        _work()
+        return 0
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]}
+    workers = []
+    for index in range(2):
+        config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+        environment = {**os.environ, "TF_CONFIG": config, "CUDA_VISIBLE_DEVICES": ""}
+        command = [sys.executable, "-m", "examples.two_workers", *sys.argv[1:]]
+        workers.append(subprocess.Popen(command, env=environment))
+    return max([abs(worker.wait()) for worker in workers])
+
+
+if __name__ == "__main__":
+    app.run(main)

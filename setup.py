@@ -1,0 +1,37 @@
+"""Has setuptools call Bazel, and pins the wheel to the TensorFlow that it was built against."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+sys.path.insert(0, str(Path(__file__).parent))
+from tools import build_backend, install  # noqa: E402
+
+
+class BuildWithBazel(build_py):
+    def run(self) -> None:
+        super().run()
+        folder = Path(__file__).parent if self.editable_mode else Path(self.build_lib)
+        install.build_into(folder / "tf_fused_bn")
+
+
+class AnyPythonWheel(bdist_wheel):
+    """The libraries use no Python API."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+class BinaryDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+setup(
+    install_requires=[build_backend.tensorflow_requirement(), "numpy", "absl-py"],
+    cmdclass={"build_py": BuildWithBazel, "bdist_wheel": AnyPythonWheel},
+    distclass=BinaryDistribution,
+)

@@ -1,0 +1,117 @@
+"""The libraries as built, and the wheel that carries them."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+from tests.support import ROOT
+from tools import bazel, locate
+
+
+def output(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    output(
+        sys.executable, "-m", "build", "--wheel", "--no-isolation", f"--outdir={folder}", cwd=ROOT
+    )
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
+    return folder / "site"
+
+
+def test_wheel(wheel):
+    package = wheel / "tf_fused_bn"
+    assert (package / "py.typed").exists()
+    minor = ".".join(tf.__version__.split(".")[:2])
+    assert (
+        f"Requires-Dist: tensorflow=={minor}.*"
+        in next(wheel.glob("*.dist-info/METADATA")).read_text()
+    )
+    for path in filter(Path.is_file, wheel.rglob("*")):
+        assert not any(
+            bytes(place) + b"/" in path.read_bytes()
+            for place in (ROOT, locate.cache_directory(), Path(sys.prefix))
+        ), path
+
+    for library in package.glob("*.so"):
+        exported = output(
+            "nm", "--dynamic", "--defined-only", "--format=just-symbols", library
+        ).split()
+        assert all(name.startswith("fbn_") for name in exported)
+        dynamic = output("readelf", "--dynamic", library)
+        assert set(re.findall(r"path: \[(.*)\]", dynamic)) <= {"$ORIGIN"}
+        needed = {
+            name.partition(".")[0] for name in re.findall(r"Shared library: \[lib(.*)\]", dynamic)
+        }
+        assert needed <= {
+            "c",
+            "m",
+            "dl",
+            "rt",
+            "pthread",
+            "stdc++",
+            "gcc_s",
+            "fused_bn",
+            "tensorflow_cc",
+            "tensorflow_framework",
+        }
+
+    assert "XLA: ok" in output(sys.executable, "-m", "tf_fused_bn", cwd=wheel)
+    assert "0 failed" in output(
+        sys.executable, "-m", "benchbn", "check", "dense", "--mb=2", "--check=random", cwd=wheel
+    )
+
+    flags = [
+        "-std=c99",
+        "-pedantic",
+        "-Werror",
+        f"-I{package}/include",
+        f"-L{package}",
+        f"-Wl,-rpath,{package}",
+    ]
+    output("cc", ROOT / "examples/c_api.c", *flags, "-lfused_bn", "-o", wheel / "example")
+    assert output(wheel / "example").split("\n")[:4] == [
+        "y 0.0000 dx 0.1785",
+        "y 0.0000 dx -0.0895",
+        "y 0.4470 dx -0.3575",
+        "y 1.3411 dx 0.2685",
+    ]
+
+
+@pytest.mark.skipif(bazel.cpu_only(), reason="a CPU-only build")
+def test_no_copy_has_an_odd_descriptor_register():
+    """ptxas can emit this illegal instruction: see ZeroPerThread in cc/cuda/async_memory.cuh."""
+    tools = (
+        locate.provision("disassembler", "cuda-cuobjdump 12.9.*", "cuda-nvdisasm 12.9.*") / "bin"
+    )
+    environment = {**os.environ, "PATH": f"{tools}:{os.environ['PATH']}"}
+    code = output(
+        tools / "cuobjdump", "-sass", ROOT / "bazel-bin/cc/cuda/ring_half.pic.o", env=environment
+    )
+    copies = re.findall(r"LDGSTS[^;]*", code)
+    assert copies or max(locate.cuda_archs()) < 80
+    assert not [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)]
+
+
+def test_a_cpu_only_build_warns_once_beside_a_gpu(monkeypatch):
+    import tf_fused_bn
+    from tf_fused_bn import _library
+
+    monkeypatch.setitem(_library.BUILD_INFO, "cuda_archs", [])
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["a GPU"])
+    _library.leaves_gpu_unused.cache_clear()
+    with pytest.warns(UserWarning, match="CPU-only build") as caught:
+        layers = [tf_fused_bn.FusedBatchNormalization() for _ in range(2)]
+    _library.leaves_gpu_unused.cache_clear()
+    assert len(caught) == 1 and not layers[0].supports_jit
