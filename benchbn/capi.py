@@ -28,7 +28,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class _Sized(ctypes.Structure):
-    _fields_ = [("struct_size", c_size_t)]
+    _fields_ = _fields(c_size_t, "struct_size")
 
     def __init__(self, **members: Any) -> None:
         super().__init__(struct_size=ctypes.sizeof(self), **members)

@@ -8,7 +8,6 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -153,17 +152,15 @@ def _measure(step: Any, state: Any) -> tuple[float, str]:
 
 
 def main(argv: Sequence[str]) -> None:
-    cases = [(network, norm) for network in argv[1:] or NETWORKS for norm in _NORMS]
-    with ThreadPoolExecutor() as pool:
-        compiled = list(pool.map(lambda case: _compile(*case), cases))
+    if unknown := set(argv[1:]) - set(NETWORKS):
+        raise app.UsageError(f"No network {min(unknown)}: use {', '.join(NETWORKS)}.")
     print(f"{jax.devices()[0].device_kind}; JAX {jax.__version__}")
-    times = {}
-    for (network, norm), (step, state) in zip(cases, compiled, strict=True):
-        times[norm], details = _measure(step, state)
-        ratio = times["stock"] / times[norm]
-        print(
-            f"{network:16}{norm:9}{times[norm]:7.2f} ms {ratio:5.2f}x stock {details}", flush=True
-        )
+    for network in argv[1:] or NETWORKS:
+        times = {}
+        for norm in _NORMS:
+            times[norm], details = _measure(*_compile(network, norm))
+            ratio = f"{times['stock'] / times[norm]:5.2f}x stock"
+            print(f"{network:16}{norm:9}{times[norm]:7.2f} ms {ratio} {details}", flush=True)
 
 
 if __name__ == "__main__":

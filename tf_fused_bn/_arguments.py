@@ -3,9 +3,9 @@
 import math
 import operator
 import struct
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_fused_bn import _activations
@@ -63,7 +63,7 @@ def channel_axes(x: tf.Tensor, axis: Any, data_format: Any) -> list[int]:
             raise ValueError(f"data_format is {data_format!r}: use {', '.join(_CHANNEL_AXIS)}.")
         axis = _CHANNEL_AXIS[data_format]
     try:
-        is_sequence = isinstance(axis, Sequence) or getattr(axis, "ndim", 0)
+        is_sequence = np.ndim(axis) > 0
         axes = [operator.index(a) for a in (axis if is_sequence else [axis])]
     except TypeError:
         raise TypeError(f"axis is {axis!r}: it must be an int or a sequence of ints.") from None

@@ -47,10 +47,11 @@ def _find_bazel(environment: dict[str, str]) -> list[str]:
 
 def run(command: str, arguments: Sequence[str]) -> int:
     """Runs one Bazel command against this interpreter's TensorFlow; returns its exit status."""
+    tensorflow = tensorflow_distribution()
     environment = dict(
         os.environ,
         FUSED_BN_PYTHON=sys.executable,
-        FUSED_BN_TENSORFLOW_VERSION=f"{tensorflow_distribution().version} {sys.prefix}",
+        FUSED_BN_TENSORFLOW_VERSION=f"{tensorflow.version} {tensorflow.locate_file('')}",
         FUSED_BN_CUDA_ARCHS=",".join(map(str, locate.cuda_archs())),
     )
     bazel = _find_bazel(environment)

@@ -59,7 +59,7 @@ def main() -> None:
             [ruff, "format", "--check"],
             [_SCRIPTS / "mypy"],
             [clang_format, "--dry-run", "--Werror", *native],
-            [buildifier, "-mode=check", "-lint=warn", *starlark],
+            [buildifier, "-mode=check", "-lint=warn", "-warnings=-native-cc-info,-external-path", *starlark],
             *_clang_tidy(),
         ]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -41,9 +41,9 @@ struct Calls {
   Execution on = FBN_EXECUTION_INIT;
 };
 
-template <class Pointer>
-void Move(Pointer*& pointer, int bytes) {
-  pointer = static_cast<char*>(const_cast<void*>(pointer)) + bytes;
+template <class Void>
+void Move(Void*& pointer, int bytes) {
+  pointer = static_cast<std::conditional_t<std::is_const_v<Void>, const char, char>*>(pointer) + bytes;
 }
 
 enum Direction { kForward = 1, kBackward = 2, kBoth = 3 };

@@ -171,5 +171,5 @@ def test_past_two_to_the_31_elements(cuda, layout, elements):
     ):
         for end in (0, -1):
             np.testing.assert_allclose(by_fours(name)[end, end].get(), wanted, atol=1e-3)
-    del step
+    step.buffers.clear()
     cuda.xp.get_default_memory_pool().free_all_blocks()

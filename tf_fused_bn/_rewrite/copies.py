@@ -57,8 +57,8 @@ def adopt(new: Layer, original: Layer, replace: Callable[[Layer], Layer]) -> Non
         items = [convert(item) for item in old]
         if all(a is b for a, b in zip(old, items, strict=True)):
             return value
-        if hasattr(value, "_fields"):
-            return value._make(items)
+        if make_named_tuple := getattr(value, "_make", None):
+            return make_named_tuple(items)
         kind = tuple if isinstance(value, tuple) else list
         plain = dict(zip(value, items, strict=True)) if isinstance(value, dict) else kind(items)
         is_tracked = isinstance(value, tf.__internal__.tracking.Trackable)

@@ -119,7 +119,9 @@ class Fusion(Rewriter):
             return twins.Absorbed(
                 **arguments, dtype=operation.dtype_policy, trainable=operation.trainable
             )
-        return twins.AbsorbedOperation(**arguments, **({"autocast": False} if IS_LEGACY else {}))
+        if IS_LEGACY:
+            arguments["autocast"] = False
+        return twins.AbsorbedOperation(**arguments)
 
     def emit(self, call: Call, translate: Translate) -> Any:
         chain = self._chain_of.get(call)
