@@ -60,7 +60,10 @@ def _tensorflow_step(row: str, site: Problem, arrays: list[Any]) -> timing.Work:
     import tf_fused_bn
 
     is_ours = row in _VARIANTS
-    settings: dict[str, Any] = {"axis": 1 if site.layout == "nchw" else -1, "dtype": _POLICIES[site.dtype]}
+    settings: dict[str, Any] = {
+        "axis": 1 if site.layout == "nchw" else -1,
+        "dtype": _POLICIES[site.dtype],
+    }
     if is_ours:
         norm = tf_fused_bn.FusedBatchNormalization(activation=site.activation, **settings)
     else:

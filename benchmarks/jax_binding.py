@@ -48,9 +48,9 @@ def _forward(
     attributes, (workspace, _, reserve) = _describe(fusion, x, side is not None)
     absent = jnp.zeros(0, "uint8")
     results = [x, *[scale] * 4, _bytes(reserve), absent, _bytes(workspace)]
-    y, *statistics, reserve, _, _ = jax.ffi.ffi_call("fused_bn_forward", results)(
-        x, scale, offset, *running, absent if side is None else side, absent, **attributes
-    )
+    y, *statistics, reserve, _, _ = jax.ffi.ffi_call(
+        "fused_bn_forward", results, input_output_aliases={3: 1, 4: 2}
+    )(x, scale, offset, *running, absent if side is None else side, absent, **attributes)
     if side is not None and fusion[0] in ("none", "relu"):
         side = absent
     return (y, tuple(statistics[:2])), (x, scale, offset, *statistics[2:], reserve, side)

@@ -188,6 +188,23 @@ def test_weight_files(tmp_path):
     assert_close(fused(x), source(x), 1e-5)
 
 
+def test_checkpoints_pass_between_stock_fused_and_loaded_models(tmp_path):
+    fuse(residual_network()).save(tmp_path / "m.keras")
+    loaded = keras.models.load_model(tmp_path / "m.keras")
+    source = randomize(residual_network())
+    wanted = source.get_weights()
+    for model in (
+        fuse(residual_network()),
+        loaded,
+        unfuse(fuse(residual_network())),
+        residual_network(),
+    ):
+        path = tf.train.Checkpoint(source).write(str(tmp_path / "checkpoint"))
+        tf.train.Checkpoint(model).read(path).assert_consumed()
+        tf.nest.map_structure(np.testing.assert_array_equal, model.get_weights(), wanted)
+        source = model
+
+
 def test_weight_files_where_some_layers_were_fused_by_hand(tmp_path):
     def build():
         return keras.Sequential(

@@ -24,7 +24,7 @@ def test_same_bits_on_any_pool_with_many_callers():
             norm = lambda given: tf_fused_bn.fused_batch_norm(**given, axis=axis, activation="relu")
             return with_gradients(norm)(inputs[axis], inputs[axis]["x"])
         def digest(function):
-            return hashlib.sha256(b"".join(t.numpy().tobytes() for t in tf.nest.flatten(function()))).hexdigest()
+            return hashlib.sha256(b"".join(t.numpy().tobytes() for t in tf.nest.flatten(function()) if t is not None)).hexdigest()
         functions = [runner(lambda: [step(1), step(3)]) for runner in RUNNERS.values()]
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
             print("digests", *set(pool.map(digest, functions * 8)))

@@ -59,7 +59,13 @@ def main() -> None:
             [ruff, "format", "--check"],
             [_SCRIPTS / "mypy"],
             [clang_format, "--dry-run", "--Werror", *native],
-            [buildifier, "-mode=check", "-lint=warn", "-warnings=-native-cc-info,-external-path", *starlark],
+            [
+                buildifier,
+                "-mode=check",
+                "-lint=warn",
+                "-warnings=-native-cc-info,-external-path",
+                *starlark,
+            ],
             *_clang_tidy(),
         ]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

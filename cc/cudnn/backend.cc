@@ -57,7 +57,7 @@ class CudnnBackend final : public Backend {
     const Engines& engines = setting.engines;
     *sizes = {Workspace(p, engines, setting.native_bytes, false, nullptr).bytes,
               Workspace(p, engines, setting.native_bytes, true, nullptr).bytes,
-              engines.ex ? engines.ex->sizes().reserve : 0};
+              engines.fast ? engines.fast->sizes().reserve : 0};
     return {};
   }
 

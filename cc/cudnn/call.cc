@@ -117,15 +117,15 @@ class Steps {
 
 // Forward and backward must agree on it, since only an Ex forward fills the reserve.
 template <class Args>
-const Engine* ExEngineFor(const Call& call, const Args& args) {
-  return AllAligned(args.x, args.side_input, args.reserve) ? call.engines.ex.get() : nullptr;
+const Engine* FastEngineFor(const Call& call, const Args& args) {
+  return AllAligned(args.x, args.side_input, args.reserve) ? call.engines.fast.get() : nullptr;
 }
 
-// Runs attempt(the Ex engine), and attempt(the plain one) if there is none or cuDNN refuses it.
+// Runs attempt(the fast engine), and attempt(the plain one) if there is none or cuDNN refuses it.
 template <class Attempt>
-Status TryEngines(const Call& call, const Engine* ex, const Attempt& attempt) {
-  if (ex) {
-    if (Status status = attempt(*ex); status.code() != FBN_UNSUPPORTED) return status;
+Status TryEngines(const Call& call, const Engine* fast, const Attempt& attempt) {
+  if (fast) {
+    if (Status status = attempt(*fast); status.code() != FBN_UNSUPPORTED) return status;
   }
   return attempt(*call.engines.plain);
 }
@@ -140,9 +140,9 @@ Workspace::Workspace(const Problem& p, const Engines& engines, size_t native_byt
   }
   result = arena.Take<char>(TensorBytes(p));
   gated = arena.Take<char>(backward ? TensorBytes(p) : 0);
-  reserve = arena.Take<char>(engines.ex && !backward ? engines.ex->sizes().reserve : 0);
+  reserve = arena.Take<char>(engines.fast && !backward ? engines.fast->sizes().reserve : 0);
   scratch_bytes = native_bytes;
-  for (const Engine* engine : {engines.plain.get(), engines.ex.get()}) {
+  for (const Engine* engine : {engines.plain.get(), engines.fast.get()}) {
     if (!engine) continue;
     const Sizes& sizes = engine->sizes();
     scratch_bytes =
@@ -164,21 +164,23 @@ Status Call::Forward(const ForwardArgs& args) const {
                       !IsAnyOf(args.y, args.x, args.side_input);
   const bool is_plain = !p.has_side_input && p.activation == FBN_ACTIVATION_NONE;
 
-  return TryEngines(*this, args.y ? ExEngineFor(*this, args) : nullptr, [&](const Engine& engine) {
-    const bool complete = is_plain || engine.fuses();
-    b.y = direct && complete ? args.y : w.result;
-    if (p.training) {
-      FBN_TRY(engine.Training(handle, b, epsilon));
-      FBN_TRY(platform.for_each_channel(
-          {ChannelStep::kStoreStatistics, p, args, w.mean, w.inv_variance}, stream));
-    } else {
-      if (engine.takes_inv_variance())
-        FBN_TRY(steps.Convert(false, p.epsilon, args.variance, w.inv_variance));
-      FBN_TRY(engine.Inference(handle, b, epsilon));
-    }
-    if (!args.y || b.y == args.y) return Status();
-    return steps.Finish(b.y, !complete, complete ? nullptr : args.side_input, args.blend, args.y);
-  });
+  return TryEngines(
+      *this, args.y ? FastEngineFor(*this, args) : nullptr, [&](const Engine& engine) {
+        const bool complete = is_plain || engine.fuses();
+        b.y = direct && complete ? args.y : w.result;
+        if (p.training) {
+          FBN_TRY(engine.Training(handle, b, epsilon));
+          FBN_TRY(platform.for_each_channel(
+              {ChannelStep::kStoreStatistics, p, args, w.mean, w.inv_variance}, stream));
+        } else {
+          if (engine.takes_inv_variance())
+            FBN_TRY(steps.Convert(false, p.epsilon, args.variance, w.inv_variance));
+          FBN_TRY(engine.Inference(handle, b, epsilon));
+        }
+        if (!args.y || b.y == args.y) return Status();
+        return steps.Finish(b.y, !complete, complete ? nullptr : args.side_input, args.blend,
+                            args.y);
+      });
 }
 
 Status Call::Backward(const BackwardArgs& args) const {
@@ -203,9 +205,9 @@ Status Call::Backward(const BackwardArgs& args) const {
   };
   b.dx = place(args.dx, w.result);
 
-  const Engine* ex = AllAligned(args.dy, args.y) ? ExEngineFor(*this, args) : nullptr;
+  const Engine* fast = AllAligned(args.dy, args.y) ? FastEngineFor(*this, args) : nullptr;
   In gated = nullptr;
-  FBN_TRY(TryEngines(*this, ex, [&](const Engine& engine) {
+  FBN_TRY(TryEngines(*this, fast, [&](const Engine& engine) {
     gated = b.dy = args.dy;
     if (engine.fuses()) {
       gated = b.dz = place(args.dz, w.gated);

@@ -1,6 +1,17 @@
 #include "cc/cudnn/context.h"
 
 namespace fbn::cudnn {
+namespace {
+
+// Measured on an H100 against the Ex calls: 7% faster at 205 MB, 9% at 51 MB, 8% slower at 6 MB.
+// With ReLU, only the Ex calls fuse.
+bool GraphIsFaster(const Library& library, const Problem& p) {
+  constexpr size_t kLeastBytes = size_t{48} << 20;
+  return library.features.graph && p.training && p.inner == 1 && p.dtype == FBN_FLOAT16 &&
+         p.activation != FBN_ACTIVATION_RELU && TensorBytes(p) >= kLeastBytes;
+}
+
+}  // namespace
 
 Context::~Context() {
   cache_.clear();  // Plans refer to handles.
@@ -40,10 +51,10 @@ Status Context::FindEngines(int device, const Problem& p, Engines* engines) {
   FBN_TRY(LeaseHandle(device, &handle));
   FBN_TRY(library_.uses_graph ? MakeGraphEngine(library_, handle.get(), p, &engines->plain)
                               : MakePlainEngine(library_, p, &engines->plain));
-  if (const Status ex = MakeExEngine(library_, handle.get(), p, &engines->ex);
-      ex.code() != FBN_UNSUPPORTED) {
-    FBN_TRY(ex);
-  }
+  Status fast = Unsupported();
+  if (GraphIsFaster(library_, p)) fast = MakeGraphEngine(library_, handle.get(), p, &engines->fast);
+  if (!fast.ok()) fast = MakeExEngine(library_, handle.get(), p, &engines->fast);
+  if (fast.code() != FBN_UNSUPPORTED) FBN_TRY(fast);
   const std::lock_guard lock(mutex_);
   if (cache_.emplace(key, *engines).second) oldest_first_.push_back(key);
   if (cache_.size() > kMostCachedShapes) {

@@ -12,7 +12,7 @@ namespace fbn::cudnn {
 
 struct Engines {
   EnginePointer plain;
-  EnginePointer ex;  // Null where the Ex calls do not apply.
+  EnginePointer fast;  // The Ex calls, or the graph API where it is faster. May be null.
 };
 
 class Context {

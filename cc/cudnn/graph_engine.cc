@@ -80,6 +80,7 @@ class Plan {
     status_ = TryBuild(handle, p, operation, operands);
   }
 
+  const Status& status() const { return status_; }
   size_t workspace_bytes() const { return workspace_bytes_; }
 
   // `pointers` follow the order of the operands.
@@ -187,6 +188,7 @@ class GraphEngine final : public Engine {
     sizes_ = {forward_.workspace_bytes(), backward_.workspace_bytes(), 0};
   }
 
+  const Status& forward_status() const { return forward_.status(); }
   bool takes_inv_variance() const override { return true; }
 
   Status Training(Handle handle, const Buffers& b, double epsilon) const override {
@@ -219,7 +221,9 @@ class GraphEngine final : public Engine {
 
 Status MakeGraphEngine(const Library& library, Handle handle, const Problem& p,
                        EnginePointer* engine) {
-  *engine = std::make_shared<GraphEngine>(library, handle, p);
+  auto made = std::make_shared<GraphEngine>(library, handle, p);
+  FBN_TRY(made->forward_status());
+  *engine = std::move(made);
   return {};
 }
 

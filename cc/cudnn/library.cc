@@ -127,6 +127,7 @@ Status OpenLibrary(Library* library) {
   if (!basic || (!plain && !graph)) {
     return Unsupported("cuDNN ", ToString(library->version), " exports no batch norm that we know");
   }
+  library->features.graph = graph;
   library->uses_graph = graph && (!plain || EnvironmentFlag("FUSED_BN_CUDNN_GRAPH"));
   library->features.ex = library->features.ex && ex && !library->uses_graph;
   return {};

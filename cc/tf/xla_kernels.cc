@@ -159,6 +159,11 @@ class Lowering {
       layouts.push_back(
           input == kAbsent ? Bytes(0) : Shaped(c_->input_xla_type(input), c_->InputShape(input)));
     }
+    // Running statistics are updated in place, or XLA would copy each back to its variable.
+    std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>> aliases;
+    if (!backward && in_.mean != kAbsent && results[1].dimensions() == vector_.dimensions()) {
+      aliases = {{{1}, {3, {}}}, {{2}, {4, {}}}};
+    }
     results.push_back(Bytes(s_.workspace_bytes));
     const auto bits = [](double value) { return absl::bit_cast<uint64_t>(value); };
     const std::string attributes = absl::StrFormat(
@@ -167,10 +172,10 @@ class Lowering {
         "bessel = %d : i32, activation = %d : i32, has_side_input = %d : i32}",
         p_.outer, p_.channels, p_.inner, bits(p_.epsilon), bits(p_.factor), bits(p_.negative_slope),
         p_.training, p_.bessel, p_.activation, p_.has_side_input);
-    return xla::CustomCallWithLayout(c_->builder(), kTargets[backward], operands,
-                                     xla::ShapeUtil::MakeTupleShape(results), layouts, attributes,
-                                     false, {}, nullptr, xla::CustomCallSchedule::SCHEDULE_NONE,
-                                     xla::CustomCallApiVersion::API_VERSION_TYPED_FFI);
+    return xla::CustomCallWithLayout(
+        c_->builder(), kTargets[backward], operands, xla::ShapeUtil::MakeTupleShape(results),
+        layouts, attributes, false, aliases, nullptr, xla::CustomCallSchedule::SCHEDULE_NONE,
+        xla::CustomCallApiVersion::API_VERSION_TYPED_FFI);
   }
 
   void Return(XlaOp results, std::initializer_list<int> positions) const {

@@ -43,7 +43,8 @@ struct Calls {
 
 template <class Void>
 void Move(Void*& pointer, int bytes) {
-  pointer = static_cast<std::conditional_t<std::is_const_v<Void>, const char, char>*>(pointer) + bytes;
+  pointer =
+      static_cast<std::conditional_t<std::is_const_v<Void>, const char, char>*>(pointer) + bytes;
 }
 
 enum Direction { kForward = 1, kBackward = 2, kBoth = 3 };

@@ -62,7 +62,7 @@ def test_two_pass_path(cuda):
     ],
 )
 def test_cudnn_paths(gpu, setting, shim):
-    assert shim in benchbn_check("cudnn", ["random", "beta"], **setting)
+    assert shim in benchbn_check("cudnn", ["random", "unsaved"], **setting)
 
 
 @pytest.mark.parametrize("shape", LARGE)
@@ -74,6 +74,12 @@ def test_large(gpu, shape):
                     name,
                     str(problem),
                 )
+
+
+def test_sizes_where_cudnn_takes_its_graph_api(gpu):
+    for fusion in ("none", "add,silu"):
+        for name in ("random", "unsaved", "misaligned"):
+            assert not check.run(name, gpu, problems.parse(f"mb128ic256ih28,f16,{fusion}"))
 
 
 def test_inference_past_cudnns_batch_limit(gpu):

@@ -149,7 +149,12 @@ def put_in_order(model: Any, names: list[str]) -> None:
     for operation in listed:
         last = place.get(getattr(operation, "name", ""), last)
         keys[id(operation)] = last
-    listed[:] = sorted(listed, key=lambda operation: keys[id(operation)])
-    if not IS_LEGACY:
-        in_graph = {id(layer) for layer in model.layers}
-        model._layers[:] = model.layers + [o for o in model._layers if id(o) not in in_graph]
+    ordered = sorted(listed, key=lambda operation: keys[id(operation)])
+    if IS_LEGACY:
+        listed[:] = ordered
+        return
+    # Checkpoints go by this list too, and refuse one that was changed in place.
+    tracked = vars(model)["_operations"] = tf.__internal__.tracking.wrap(ordered)
+    model._track_trackable(tracked, "_operations", overwrite=True)
+    in_graph = {id(layer) for layer in model.layers}
+    model._layers[:] = model.layers + [o for o in model._layers if id(o) not in in_graph]
