@@ -6,7 +6,8 @@
  *
  * "Tensors" (x, y, side_input, dy, dx, dz) are dense [outer, channels, inner] arrays of the
  * problem's dtype. "Vectors" have one value per channel: float, or double for FBN_FLOAT64.
- * The caller owns all memory, which lies on the problem's device and is aligned to its element.
+ * The caller owns all memory, which lies on the problem's device and is aligned to its element
+ * (`cudnn` declines inputs that are not aligned to 16 bytes).
  * An output tensor may be the very buffer of an input tensor (dx over dy; y over x where no
  * backward follows). No other overlap is allowed.
  *

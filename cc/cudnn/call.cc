@@ -7,10 +7,14 @@
 namespace fbn::cudnn {
 namespace {
 
-// cuDNN's fast kernels load vectors without asking.
+// cuDNN's kernels load vectors without asking, and a fault ends the CUDA context.
 template <class... Pointers>
 bool AllAligned(Pointers... pointers) {
   return (IsAligned(pointers, 16) && ...);
+}
+
+Status Misaligned(const char* names) {
+  return Unsupported(names, " is not aligned to 16 bytes, as cuDNN needs: use backend auto");
 }
 
 template <class... Pointers>
@@ -36,6 +40,10 @@ class Steps {
 
   template <class Args>
   Status Parameters(const Args& args, Buffers* b) {
+    if (!AllAligned(args.x, args.scale, args.offset, args.mean, args.variance, args.saved_mean,
+                    args.saved_inv_variance)) {
+      return Misaligned("x, scale, offset or a statistic");
+    }
     b->x = args.x;
     b->side_input = args.side_input;
     b->scale = args.scale ? args.scale : c_.w.ones;
@@ -118,7 +126,7 @@ class Steps {
 // Forward and backward must agree on it, since only an Ex forward fills the reserve.
 template <class Args>
 const Engine* FastEngineFor(const Call& call, const Args& args) {
-  return AllAligned(args.x, args.side_input, args.reserve) ? call.engines.fast.get() : nullptr;
+  return AllAligned(args.side_input, args.reserve) ? call.engines.fast.get() : nullptr;
 }
 
 // Runs attempt(the fast engine), and attempt(the plain one) if there is none or cuDNN refuses it.
@@ -186,6 +194,7 @@ Status Call::Forward(const ForwardArgs& args) const {
 Status Call::Backward(const BackwardArgs& args) const {
   Steps steps(*this);
   if (!NeedsGradientSums(p, args)) return steps.DataGradientOfInference(args);
+  if (!AllAligned(args.dy)) return Misaligned("dy");
   Buffers b{};
   FBN_TRY(steps.Parameters(args, &b));
   if (!p.training) FBN_TRY(steps.Convert(false, p.epsilon, args.variance, w.inv_variance));
@@ -194,7 +203,7 @@ Status Call::Backward(const BackwardArgs& args) const {
   b.y = const_cast<Out>(args.y);
   b.reserve = const_cast<Out>(args.reserve);
   const auto place_vector = [&](Out wanted, Out spare) {
-    return wanted && !Blends(args.parameter_blend) ? wanted : spare;
+    return wanted && AllAligned(wanted) && !Blends(args.parameter_blend) ? wanted : spare;
   };
   b.dscale = place_vector(args.dscale, w.dscale);
   b.doffset = place_vector(args.doffset, w.doffset);
@@ -205,7 +214,7 @@ Status Call::Backward(const BackwardArgs& args) const {
   };
   b.dx = place(args.dx, w.result);
 
-  const Engine* fast = AllAligned(args.dy, args.y) ? FastEngineFor(*this, args) : nullptr;
+  const Engine* fast = AllAligned(args.y) ? FastEngineFor(*this, args) : nullptr;
   In gated = nullptr;
   FBN_TRY(TryEngines(*this, fast, [&](const Engine& engine) {
     gated = b.dy = args.dy;

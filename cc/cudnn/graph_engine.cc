@@ -86,9 +86,6 @@ class Plan {
   // `pointers` follow the order of the operands.
   Status Execute(Handle handle, std::initializer_list<In> pointers, Out workspace) const {
     FBN_TRY(status_);
-    if (!std::all_of(pointers.begin(), pointers.end(), [](In at) { return IsAligned(at, 16); })) {
-      return Unsupported("cuDNN's graph API needs buffers aligned to 16 bytes: use backend auto");
-    }
     const auto count = static_cast<int64_t>(ids_.size());
     Node pack(library_, kPack);
     FBN_TRY(pack.Set(kPackIds, kTypeInt64, count, ids_.data())

@@ -50,7 +50,8 @@ class PlainEngine : public Engine {
   }
 
   Status Inference(Handle handle, const Buffers& b, double epsilon) const override {
-    const int64_t batch = IsOneImage() ? p_.outer : library_.features.most_inference_batch;
+    // A multiple of 8 keeps each piece aligned.
+    const int64_t batch = IsOneImage() ? p_.outer : library_.features.most_inference_batch / 8 * 8;
     for (int64_t first = 0; first < p_.outer; first += batch) {
       Owned piece{nullptr, nullptr};
       if (batch < p_.outer) FBN_TRY(DescribeTensor(std::min(batch, p_.outer - first), &piece));

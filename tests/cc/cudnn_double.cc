@@ -96,6 +96,7 @@ class Work {
 
   int Inference(In x, Out y, In scale, In offset, In mean, In variance, double epsilon) const {
     if (t_->n > (Version() < 50110 ? 1024 : 65535)) return Misuse(true);
+    if (!IsAligned(x, 16) || !IsAligned(y, 16)) return Misuse();
     for (int c = 0; c < t_->c; ++c) {
       const double inv =
           Version() < 50000 ? Of(variance, c) : 1 / std::sqrt(Of(variance, c) + epsilon);

@@ -67,7 +67,8 @@ std::string Faults(const Library& library) {
         const Outcome outcome = RunTrial(
             *backend, p, {style == 1, style == 2, style == 3, style == 4, 3, nullptr, &context});
         const bool impossible = (p.dtype == FBN_BFLOAT16 && library.version < 80100) ||
-                                (p.epsilon == 0 && library.version < 70500);
+                                (p.epsilon == 0 && library.version < 70500) ||
+                                (style == 4 && Elements(p) > 0);
         if (outcome.status.code() != (impossible ? FBN_UNSUPPORTED : FBN_OK) ||
             !outcome.faults.empty() || CudnnDouble().misuses) {
           return Concat(ToString(p), "style ", style, ", ", CudnnDouble().misuses, " misuses ",

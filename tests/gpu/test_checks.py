@@ -58,11 +58,19 @@ def test_two_pass_path(cuda):
         ({"FUSED_BN_CUDNN_MAX_VERSION": "8.1"}, "Ex needs channels % 4 == 0"),
         ({"FUSED_BN_CUDNN_MAX_VERSION": "7.3"}, "no Ex calls"),
         ({"FUSED_BN_CUDNN_MAX_VERSION": "5.0"}, "no persistent mode"),
-        ({"FUSED_BN_CUDNN_GRAPH": "1"}, "the graph API"),
     ],
 )
 def test_cudnn_paths(gpu, setting, shim):
     assert shim in benchbn_check("cudnn", ["random", "unsaved"], **setting)
+
+
+@pytest.mark.parametrize("gpu", ["cudnn"], indirect=True)
+def test_cudnn_with_its_graph_api_alone(gpu):
+    shapes = ["mb8ic64ih8,f16,nhwc,training,add,relu", "mb8ic64ih8,f32,nhwc,training,silu"]
+    command = [sys.executable, "-m", "benchbn", "check", "--backend=cudnn", *shapes]
+    environment = os.environ | {"FUSED_BN_CUDNN_GRAPH": "1"}
+    printed = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
+    assert "the graph API" in printed and "14 passed, 0 failed, 2 declined" in printed, printed
 
 
 @pytest.mark.parametrize("shape", LARGE)
@@ -78,7 +86,7 @@ def test_large(gpu, shape):
 
 def test_sizes_where_cudnn_takes_its_graph_api(gpu):
     for fusion in ("none", "add,silu"):
-        for name in ("random", "unsaved", "misaligned"):
+        for name in ("random", "unsaved", "beta"):
             assert not check.run(name, gpu, problems.parse(f"mb128ic256ih28,f16,{fusion}"))
 
 
