@@ -20,11 +20,11 @@ from benchbn.problems import Problem
 
 _ONE = flags.DEFINE_string("one", None, "Times this row alone, in this process.")
 _ROWS = flags.DEFINE_list("rows", None, "Times only these rows, and ours.")
+_ROUNDS = flags.DEFINE_integer("rounds", 2, "Each row counts its best: machines are noisy.", 1)
 
 _PEERS = ("keras_xla", "tf_keras", "torch")
 _VARIANTS: dict[str, dict[str, Any]] = {
     "ours": {},
-    "ours_xla": {},
     "ours_nchw": {"layout": "nchw"},
     "ours_float16": {"dtype": "f16"},
     "ours_bfloat16": {"dtype": "bf16"},
@@ -107,7 +107,7 @@ def main(_: Sequence[str]) -> None:
     sites = problems.load(["resnet50"])
     if row := _ONE.value:
         total = sum(_seconds(row, site, 5) * site.repeats for site in sites)
-        print(total, _seconds(row, problems.parse("mb2ic8ih4"), 999))
+        print(total, _seconds(row, problems.parse("mb2ic8ih4"), 299))
         return
     device = Device("cpu")
     rate = timing.stream_rate(device)
@@ -117,11 +117,12 @@ def main(_: Sequence[str]) -> None:
     )
     for name, heap in _HEAPS.items():
         print(f"{name:16}      ms  x ours  x floor  tiny tensor, us")
-        times = {}
-        for row in dict.fromkeys(["ours", *(_ROWS.value or [*_VARIANTS, "keras", *_PEERS])]):
-            times[row], tiny = _spawn(row, heap)
-            ratios = f"{times[row] / times['ours']:8.2f}{times[row] / floor:9.2f}"
-            print(f"  {row:14}{times[row] * 1e3:8.0f}{ratios}{tiny * 1e6:10.0f}", flush=True)
+        rows = dict.fromkeys(["ours", *(_ROWS.value or [*_VARIANTS, "keras", *_PEERS])])
+        rounds = [{row: _spawn(row, heap) for row in rows} for _ in range(_ROUNDS.value)]
+        best = {row: np.min([one[row] for one in rounds], 0) for row in rows}
+        for row, (total, tiny) in best.items():
+            ratios = f"{total / best['ours'][0]:8.2f}{total / floor:9.2f}"
+            print(f"  {row:14}{total * 1e3:8.0f}{ratios}{tiny * 1e6:10.0f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -121,6 +121,14 @@ def test_mask(hidden, runner):
     np.testing.assert_allclose(layer.get_weights()[2:], [[2.5], [1.25]])
 
 
+def test_mask_with_a_large_mean():
+    x = tf.constant([[1.0], [2], [4], [100]])
+    found, wanted = (
+        FusedBatchNormalization()(v, training=True, mask=tf.range(4) < 3) for v in (x + 1e6, x)
+    )
+    assert_close(found[:3], wanted[:3], 1e-6)
+
+
 @pytest.mark.parametrize("masked", [(True, True), (True, False), (False, True)])
 def test_output_mask_is_adds(masked):
     ids = [tf.constant([[1, 0, 0]]), tf.constant([[0, 2, 0]])]

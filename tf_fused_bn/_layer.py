@@ -1,12 +1,11 @@
 """The Keras layer."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn import _activations, _arguments, _library, _ops, _replicas
+from tf_fused_bn import _activations, _arguments, _library, _masking, _ops, _replicas
 from tf_fused_bn._keras import IS_LEGACY, StockBatchNormalization, keras, register
 
 
@@ -135,6 +134,7 @@ class FusedBatchNormalization(StockBatchNormalization):
             return True
         return training and bool(self.renorm or IS_LEGACY and self.adjustment)
 
+    @tf.autograph.experimental.do_not_convert
     def _normalize(self, x: tf.Tensor, side_input: Any, training: bool, mask: Any) -> tf.Tensor:
         if mask is not None and not IS_LEGACY and mask.shape.rank != x.shape.rank - 1:
             raise ValueError(
@@ -156,21 +156,12 @@ class FusedBatchNormalization(StockBatchNormalization):
             bessel=bool(IS_LEGACY and self.fused) if self.bessel is None else self.bessel,
             backend=self.backend,
         )
-        op = _library.raw_ops.fused_batch_norm_ex
         synchronized = training and self.synchronized and _replicas.count() > 1
         if training and mask is not None:
-            *batch, count = self._masked_moments(x, mask, real, synchronized and IS_LEGACY)
-            given = dataclasses.replace(options, is_training=False)
-            y = _ops.normalize(op, given, x, scale, offset, batch[0], batch[1], side_input)[0]
-            if options.bessel:
-                batch[1] *= count / tf.maximum(count - 1, 1)
-            usable = tf.math.is_finite(batch[0] + batch[1]) & (count > 0)
-            moving = [
-                tf.where(usable, old * self.momentum + new * options.factor, old)
-                for old, new in zip(moving, batch, strict=True)
-            ]
+            add_up = _replicas.add_up if synchronized and IS_LEGACY else tf.identity
+            y, *moving = _masking.train(options, add_up, mask, x, scale, offset, moving, side_input)
         else:
-            op = _replicas.forward if synchronized else op
+            op = _replicas.forward if synchronized else _library.raw_ops.fused_batch_norm_ex
             y, *moving = _ops.normalize(
                 op, options, x, scale, offset, moving[0], moving[1], side_input
             )
@@ -189,29 +180,6 @@ class FusedBatchNormalization(StockBatchNormalization):
     def _write(self, weight: Any, value: tf.Tensor) -> None:
         value = tf.cast(value, weight.dtype)
         weight.assign(value if len(weight.shape) == 1 else tf.reshape(value, weight.shape))
-
-    def _masked_moments(
-        self, x: tf.Tensor, mask: tf.Tensor, real: tf.DType, synchronized: bool
-    ) -> list[tf.Tensor]:
-        """The mean, the variance and the count of the values that the mask keeps."""
-        channel_axes = [axis % x.shape.rank for axis in tf.nest.flatten(self.axis)]
-        others = [axis for axis in range(x.shape.rank) if axis not in channel_axes]
-        keeps = tf.cast(mask, tf.bool)[..., None]
-        add_up = _replicas.add_up if synchronized else tf.identity
-
-        def total(values: tf.Tensor) -> tf.Tensor:
-            kept = tf.where(keeps, values, tf.zeros((), real))
-            return add_up(tf.reduce_sum(kept, others, keepdims=True))
-
-        x = tf.cast(x, real)
-        spans_mask = [
-            tf.shape(x)[a] if a < x.shape.rank - 1 or a in others else 1
-            for a in range(x.shape.rank)
-        ]
-        count = total(tf.ones(spans_mask, real))
-        mean = total(x) / tf.maximum(count, 1)
-        variance = total(tf.square(x - mean)) / tf.maximum(count, 1)
-        return [tf.squeeze(value, others) for value in (mean, variance, count)]
 
     def _normalize_as_stock(
         self, x: tf.Tensor, side_input: Any, training: bool, mask: Any

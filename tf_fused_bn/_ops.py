@@ -88,9 +88,10 @@ def fused_batch_norm(
         data_format,
     )
     with tf.name_scope(name or "fused_batch_norm"):
-        return normalize(
+        results: Results = normalize(
             raw_ops.fused_batch_norm_ex, options, x, scale, offset, mean, variance, side_input
         )
+    return results
 
 
 def _is_absent(statistic: Any) -> bool:
@@ -101,6 +102,7 @@ def _is_absent(statistic: Any) -> bool:
     return bool(tf.TensorShape(shape) == [0])
 
 
+@tf.autograph.experimental.do_not_convert  # No branch here is on a tensor.
 def normalize(
     op: Callable[..., Sequence[tf.Tensor]],
     options: Options,

@@ -124,7 +124,7 @@ HWY_INLINE const T* InputBlock(const void* tensor, int64_t start, int64_t size, 
     // Hardware prefetch stops at each page's end.
     constexpr uintptr_t kAhead = 2048;
     for (size_t line = 0; line < kBlock * sizeof(T); line += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(block) + kAhead + line, 0, 2);
+      __builtin_prefetch(reinterpret_cast<const char*>(block) + kAhead + line);
     }
     return block;
   }
