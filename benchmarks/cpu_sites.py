@@ -113,7 +113,8 @@ def main(_: Sequence[str]) -> None:
     rate = timing.stream_rate(device)
     floor = sum(sum(timing.floor_bytes(site)) * site.repeats for site in sites) / rate
     print(
-        f"{device.description}, {device.threads} threads, {rate / 1e9:.1f} GB/s: floor {floor * 1e3:.0f} ms"
+        f"{device.description}, {device.threads} threads, {rate / 1e9:.1f} GB/s: floor "
+        f"{floor * 1e3:.0f} ms"
     )
     for name, heap in _HEAPS.items():
         print(f"{name:16}      ms  x ours  x floor  tiny tensor, us")

@@ -68,7 +68,8 @@ class FusedBatchNormalization(StockBatchNormalization):
         self.supports_jit = backend != "cudnn" and not _library.leaves_gpu_unused()
         if self.bessel and self._needs_stock_arithmetic():
             raise ValueError(
-                "bessel is True, which renorm, virtual_batch_size and adjustment lack: leave it out."
+                "bessel is True, which renorm, virtual_batch_size and adjustment lack: leave it "
+                "out."
             )
 
     def build(self, input_shape: Any) -> None:
@@ -86,7 +87,8 @@ class FusedBatchNormalization(StockBatchNormalization):
             (axis,) = tf.nest.flatten(self.axis)
             if -known.rank <= axis < known.rank and known[axis] not in (None, channels[0]):
                 raise ValueError(
-                    f"x has shape {known}, but {self.name} was built for {channels[0]} channels on axis {axis}."
+                    f"x has shape {known}, but {self.name} was built for {channels[0]} channels "
+                    f"on axis {axis}."
                 )
         return super().compute_output_shape(shape)
 
@@ -126,7 +128,8 @@ class FusedBatchNormalization(StockBatchNormalization):
         rank = shape.rank or 0
         if rank < 2 or not all(-rank <= a < rank and shape[a] is not None for a in axes):
             raise ValueError(
-                f"x has shape {shape} and axis is {self.axis}: x needs a rank of at least 2, and a known size on that axis."
+                f"x has shape {shape} and axis is {self.axis}: x needs a rank of at least 2, and "
+                "a known size on that axis."
             )
 
     def _needs_stock_arithmetic(self, training: bool = True) -> bool:
@@ -138,7 +141,8 @@ class FusedBatchNormalization(StockBatchNormalization):
     def _normalize(self, x: tf.Tensor, side_input: Any, training: bool, mask: Any) -> tf.Tensor:
         if mask is not None and not IS_LEGACY and mask.shape.rank != x.shape.rank - 1:
             raise ValueError(
-                f"mask has shape {mask.shape}, but x has shape {x.shape}: it needs one dimension less."
+                f"mask has shape {mask.shape}, but x has shape {x.shape}: it needs one dimension "
+                "less."
             )
         if self._needs_stock_arithmetic(training):
             return self._normalize_as_stock(x, side_input, training, mask)

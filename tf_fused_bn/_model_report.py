@@ -32,7 +32,8 @@ def _batch_for(model: Any, size: int) -> Any:
         shape, dtype = [size, *symbol.shape[1:]], tf.as_dtype(symbol.dtype)
         if None in shape:
             raise Failure(
-                f"The input {symbol.name} has the shape {tuple(symbol.shape)}: to measure it, save the model with all sizes but the batch's fixed."
+                f"The input {symbol.name} has the shape {tuple(symbol.shape)}: to measure it, "
+                "save the model with all sizes but the batch's fixed."
             )
         return (
             tf.cast(tf.random.normal(shape), dtype) if dtype.is_floating else tf.ones(shape, dtype)
@@ -41,7 +42,8 @@ def _batch_for(model: Any, size: int) -> Any:
     inputs = getattr(model, "_inputs_struct", getattr(model, "inputs", None))
     if inputs is None:
         raise Failure(
-            f"{model.name} has no Input to make a batch from: to measure it, wrap it in a functional model."
+            f"{model.name} has no Input to make a batch from: to measure it, wrap it in a "
+            "functional model."
         )
     return tf.nest.map_structure(make, inputs)
 
@@ -92,7 +94,8 @@ def report(path: str, batch_size: int, steps: int) -> None:
                 results.append(process.submit(_measure, path, fused, batch_size, steps).result())
             except (BrokenExecutor, tf.errors.ResourceExhaustedError):
                 raise Failure(
-                    f"--batch_size is {batch_size}, and the step ran out of memory or was killed: lower it."
+                    f"--batch_size is {batch_size}, and the step ran out of memory or was "
+                    "killed: lower it."
                 ) from None
     (_, fast, small), (where, slow, large) = results
     print(f"Measured on {where}. Batch {batch_size}.")

@@ -84,6 +84,7 @@ def run() -> bool:
         fault = _fault(device, backend, dtype, compiles)
         passed &= fault is None
         print(
-            f"{device} {backend} {dtype} {'XLA' if compiles else 'eager'}: {f'FAILED: {fault}' if fault else 'ok'}"
+            f"{device} {backend} {dtype} {'XLA' if compiles else 'eager'}: "
+            f"{f'FAILED: {fault}' if fault else 'ok'}"
         )
     return passed

@@ -154,7 +154,8 @@ class Fusion(Rewriter):
             return graph.put_in_order(copy, [o.name for o in graph.operations(original)])
         if any(a is not b for a, b in zip(copy.weights, original.weights, strict=False)):
             raise ValueError(
-                f"Fusing {original.name!r} would reorder its weights, which {type(original).__name__} "
+                f"Fusing {original.name!r} would reorder its weights, which "
+                f"{type(original).__name__} "
                 "cannot restore when it is loaded. Fuse a plain keras.Model of the same inputs and "
                 "outputs, and build the subclass around that."
             )
@@ -174,8 +175,8 @@ class Fusion(Rewriter):
             ] += 1
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         lines = [
-            f"Fused {len(self.norms)} of {len(self.norms) + len(others)} batch norms in {self._model.name!r}"
-            + (f": {counts}." if counts else ".")
+            f"Fused {len(self.norms)} of {len(self.norms) + len(others)} batch norms in "
+            f"{self._model.name!r}" + (f": {counts}." if counts else ".")
         ]
         for layer in others:
             is_ours = isinstance(layer, FusedBatchNormalization)
@@ -199,6 +200,7 @@ class Fusion(Rewriter):
         ]
         if apart:
             lines.append(
-                f"To unfreeze {', '.join(apart[:3])}, set `trainable` on the fused model's copy, not on the original."
+                f"To unfreeze {', '.join(apart[:3])}, set `trainable` on the fused model's copy, "
+                "not on the original."
             )
         return "\n".join(lines)

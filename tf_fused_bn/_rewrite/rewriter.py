@@ -17,7 +17,8 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model is {model!r}: give a tf.keras model.")
     if not model.built:
         raise ValueError(
-            f"model {model.name!r} is not built, so it has no variables to share: call it on a batch first, or give it an Input."
+            f"model {model.name!r} is not built, so it has no variables to share: call it on a "
+            "batch first, or give it an Input."
         )
 
 

@@ -44,7 +44,8 @@ class _Unfusion(Rewriter):
             return deserialize(json.loads(operation.original)["operation"])
         if type(operation) not in (FusedBatchNormalization, twins.StandIn, twins.PlainOps):
             raise ValueError(
-                f"{operation.name!r} is a {type(operation).__name__}, a subclass that may compute anything: replace it by hand."
+                f"{operation.name!r} is a {type(operation).__name__}, a subclass that may "
+                "compute anything: replace it by hand."
             )
         # Unseen code may pass a side input to a layer that was written as a fused one.
         unseen = id(operation) in self._plan.held or id(operation) not in self._in_graphs
