@@ -205,6 +205,17 @@ def test_checkpoints_pass_between_stock_fused_and_loaded_models(tmp_path):
         source = model
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_model_built_around_the_fused_graph_has_the_same_order_of_weights(step):
+    x = keras.Input((4,))
+    branches = [L.BatchNormalization()(L.Dense(4)(v)) for v in (L.Dense(4)(x), x)]
+    fused = fuse(keras.Model(x, L.ReLU()(L.Add()(branches[::step]))))
+    around = keras.Model(fused.input, fused.output)
+    for kind in (L.Dense, L.BatchNormalization):
+        found, wanted = ([o.name for o in m.layers if isinstance(o, kind)] for m in (around, fused))
+        assert found == wanted
+
+
 def test_weight_files_where_some_layers_were_fused_by_hand(tmp_path):
     def build():
         return keras.Sequential(

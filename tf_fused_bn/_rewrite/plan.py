@@ -90,8 +90,10 @@ class Plan:
         norms = [call for call in g.calls if is_stock(call.operation)]
         keeps_order = bool(norms) and not loads_graph_from_config(g.model)
         claimed: set[Call] = set()
-        # Backwards: where two batch norms meet in an Add, the later one is the longer branch's.
-        for norm in reversed(norms):
+        # Of two batch norms that meet in an Add, the later one takes it. Each class's layers then
+        # keep their order even in a model that is built anew around the fused graph.
+        place = {id(operation): i for i, operation in enumerate(graph.operations(g.model))}
+        for norm in sorted(norms, key=lambda call: -place[id(call.operation)]):
             chain = Chain(norm)
             self.chains.append(chain)
             following = self._next(g, chain, norm)
