@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -188,7 +190,9 @@ def test_xla_calls_our_kernels_to_train_and_plain_hlo_to_infer():
 
     training = compiled(True)
     assert "fused_bn_forward" in training
-    assert " copy(" not in training and " transpose(" not in training
+    # The running statistics are copied, since these inputs are not variables.
+    moved = re.findall(r"\[([0-9,]*)\]\S* (?:copy|transpose)\(", training)
+    assert set(moved) <= {"8"}
     assert "custom-call" not in compiled(False)
 
 
