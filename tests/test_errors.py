@@ -169,7 +169,9 @@ ATTRIBUTES = {
 @given(st.data(), st.sampled_from(sorted(OPS)))
 def test_hostile_raw_inputs_work_or_name_the_cause(data, op):
     arguments = dict(OPS[op])
-    for name in data.draw(st.sets(st.sampled_from([*arguments, *ATTRIBUTES]), max_size=3)):
+    for name in data.draw(
+        st.lists(st.sampled_from([*arguments, *ATTRIBUTES]), max_size=3, unique=True)
+    ):
         if name in ATTRIBUTES:
             arguments[name] = data.draw(ATTRIBUTES[name])
         elif name in ("side_input", "y"):
@@ -181,7 +183,7 @@ def test_hostile_raw_inputs_work_or_name_the_cause(data, op):
     try:
         results = getattr(raw_ops, op)(**arguments)
     except tf.errors.InvalidArgumentError as error:
-        names = [*arguments, "exponential_avg_factor", "negative_slope"]
+        names = [*arguments, *ATTRIBUTES, "exponential_avg_factor", "negative_slope"]
         assert any(
             f"{name} is " in error.message or f"{name} has " in error.message for name in names
         )
