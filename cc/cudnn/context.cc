@@ -51,7 +51,7 @@ Status Context::FindEngines(int device, const Problem& p, Engines* engines) {
   FBN_TRY(LeaseHandle(device, &handle));
   FBN_TRY(library_.uses_graph ? MakeGraphEngine(library_, handle.get(), p, &engines->plain)
                               : MakePlainEngine(library_, p, &engines->plain));
-  Status fast = Unsupported();
+  Status fast = Unsupported("the graph API is slower");
   if (GraphIsFaster(library_, p)) fast = MakeGraphEngine(library_, handle.get(), p, &engines->fast);
   if (!fast.ok()) fast = MakeExEngine(library_, handle.get(), p, &engines->fast);
   if (fast.code() != FBN_UNSUPPORTED) FBN_TRY(fast);
