@@ -15,6 +15,7 @@ def test_mirrored(legacy):
     run_python(
         """
         import tensorflow as tf
+        import tf_fused_bn  # Must leave the devices open to configuration.
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
         from tests import replicas

@@ -8,7 +8,8 @@ from tf_fused_bn._keras import IS_LEGACY, Layer, keras, register
 from tf_fused_bn._layer import FusedBatchNormalization
 from tf_fused_bn._rewrite import graph
 
-Functional: Any = type(keras.Model(*[keras.Input((1,), name="probe")] * 2, name="probe"))
+# Keras does not export it, and building a model to get it would start TensorFlow's runtime.
+Functional: Any = next(cls for cls in keras.Model.__subclasses__() if cls.__name__ == "Functional")
 
 
 def _known_as(name: str) -> Any:
