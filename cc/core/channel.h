@@ -138,16 +138,20 @@ class BackwardChannel {
   FBN_HOST_DEVICE BackwardChannel(const Problem& p, const BackwardArgs& args, int64_t channel)
       : channel_(channel),
         normalization_(p.training ? Saved(args, channel)
-                                  : GivenNormalization<Real>(p, args, channel)) {}
+                                  : GivenNormalization<Real>(p, args, channel)),
+        residual_(p.training ? LoadOr<double>(args.reserve, channel, 0) : 0) {}
 
-  FBN_HOST_DEVICE Affine<Real> affine() const { return normalization_.affine(); }
+  FBN_HOST_DEVICE Affine<Real> affine() const {
+    Normalization<Real> whole = normalization_;
+    whole.residual = static_cast<Real>(residual_);
+    return whole.affine();
+  }
 
   FBN_HOST_DEVICE Correction<Real> Resolve(const Problem& /*p*/, const Partial& sums) {
     sums_ = sums;
     const double share = -static_cast<double>(affine().gain) / sums.count;
     const double slope = share * normalization_.inv_variance * ScaleGradient();
-    return {static_cast<Real>(slope),
-            static_cast<Real>(share * sums.first - slope * normalization_.residual)};
+    return {static_cast<Real>(slope), static_cast<Real>(share * sums.first - slope * residual_)};
   }
 
   // After Resolve.
@@ -159,20 +163,19 @@ class BackwardChannel {
  private:
   static FBN_HOST_DEVICE Normalization<Real> Saved(const BackwardArgs& args, int64_t channel) {
     return {LoadOr<Real>(args.scale, channel, 1), LoadOr<Real>(args.offset, channel, 0),
-            static_cast<const Real*>(args.saved_mean)[channel],
-            static_cast<Real>(LoadOr<double>(args.reserve, channel, 0)),
+            static_cast<const Real*>(args.saved_mean)[channel], 0,
             static_cast<const Real*>(args.saved_inv_variance)[channel]};
   }
 
   FBN_HOST_DEVICE double ScaleGradient() const {
     if (sums_.count == 0) return 0;  // An empty batch's statistics are NaN.
-    const double residual = normalization_.residual;
-    const double centered = residual == 0 ? sums_.second : sums_.second - residual * sums_.first;
+    const double centered = residual_ == 0 ? sums_.second : sums_.second - residual_ * sums_.first;
     return centered * normalization_.inv_variance;
   }
 
   int64_t channel_;
   Normalization<Real> normalization_;
+  double residual_;  // Kept as loaded: a GPU would wait for the load to convert it.
   Partial sums_;
 };
 

@@ -35,9 +35,13 @@ class ItemArithmetic {
 
   FBN_DEVICE ItemArithmetic(const Tile& tile, const SliceCoefficients<Real>& slice) {
     FBN_UNROLLED(row, kCoefficients) {
-      const auto* from = static_cast<const Real*>(__builtin_assume_aligned(
-          &slice.values[row][tile.channel()], Tile::kChannels > 1 ? 16 : sizeof(Real)));
-      FBN_UNROLLED(i, Tile::kChannels) k_[row][i] = from[i];
+      if constexpr (Tile::kLayout == Layout::kShortPlanes) {
+        FBN_UNROLLED(i, kVector) k_[row][i] = slice.values[row][tile.channel(i)];
+      } else {
+        const auto* from = static_cast<const Real*>(__builtin_assume_aligned(
+            &slice.values[row][tile.channel()], Tile::kChannels > 1 ? 16 : sizeof(Real)));
+        FBN_UNROLLED(i, Tile::kChannels) k_[row][i] = from[i];
+      }
     }
   }
 
@@ -87,7 +91,7 @@ class ItemArithmetic {
   }
 
  private:
-  FBN_DEVICE Real K(Coefficient row, int i) const { return k_[row][Tile::kPlanar ? 0 : i]; }
+  FBN_DEVICE Real K(Coefficient row, int i) const { return k_[row][Tile::kChannels == 1 ? 0 : i]; }
 
   FBN_DEVICE void BeforeActivation(const Values& centered, bool adds, const Item& side,
                                    Values& v) const {

@@ -26,6 +26,10 @@ Status Query(int ordinal, Device* device) {
                        "; rebuild on this machine, or with FUSED_BN_CUDA_ARCHS=all");
   }
   device->runs_ring = cooperative && architecture >= 80 && !EnvironmentFlag("FUSED_BN_TWO_PASS");
+  int driver = 0;
+  FBN_TRY(FromCuda(cudaDriverGetVersion(&driver), "querying the driver"));
+  // Older code lacks AwaitEarlierKernels, and older drivers were not tried.
+  device->launches_early = architecture >= 90 && driver >= 13000;
   return {};
 }
 

@@ -1,217 +1,152 @@
 // A training call as one cooperative kernel, which reads most tensors from memory only once: one
 // block per multiprocessor, on as many slices at a time as fit on chip. Compiled once per FBN_TYPE.
-#include <cooperative_groups.h>
-
-#include "cc/cuda/arithmetic.cuh"
+#include "cc/cuda/block_sums.cuh"
 #include "cc/cuda/exchange.cuh"
-#include "cc/cuda/mask.cuh"
-#include "cc/cuda/ring.cuh"
+#include "cc/cuda/ring_passes.cuh"
 
 namespace fbn::cuda {
 namespace {
 
-template <class Tile, bool kAdds>
-struct RingForward {
-  using Args = ForwardArgs;
-  using Math = ItemArithmetic<Tile>;
-  using Real = typename Math::Real;
-  using Item = typename Math::Item;
-  using Items = ItemRing<Tile, false, kAdds>;
-  using Channel = ForwardChannel<Real>;
+// One block's view of a slice's channels. Its threads take them in three roles: teams finish the
+// block's sums, mergers add up all the blocks', and the last threads collect what mergers post.
+template <class Tile, class Pass>
+class SliceChannels {
+  static constexpr bool kBackward = kIsBackward<typename Pass::Args>;
+  using T = typename Tile::T;
+  using Crew = Team<kRingThreads>;
 
-  static FBN_DEVICE Items MakeRing(const Problem& p, const Args& args, const RingPlan& plan,
-                                   int steps, void* shared) {
-    uint8_t* mask = MaskIn(p, args.reserve);
-    if (kAdds && mask && plan.tiling.fills_mask_bytes &&
-        blockIdx.x + blockIdx.y + threadIdx.x == 0) {
-      ClearMaskPadding(p, mask);
+ public:
+  // Only starts its loads, which then overlap the first pass.
+  FBN_DEVICE SliceChannels(const Problem& p, const typename Pass::Args& args, const RingPlan& plan,
+                           const Exchange& exchange, SliceCoefficients<float>& coefficients,
+                           int slice)
+      : p_(p),
+        args_(args),
+        plan_(plan),
+        exchange_(exchange),
+        coefficients_(coefficients),
+        first_(slice * plan.tiling.width),
+        merged_(exchange.MergedChannel()),
+        channel_(Pass::LoadChannel(p, args, Nearest(merged_))),
+        pivot_(Pivot(Crew::Channel())) {}
+
+  FBN_DEVICE void Send(const SumsOf<kBackward>& share) {
+    SumsOf<kBackward> sums{static_cast<float>(pivot_)};
+    sums.AddShifted(share.count, share.pivot, share.first, share.second);
+    message_ = {sums.first, sums.second};
+    message_.AddAcross(Crew::kSize);
+    if (plan_.tiling.parts > 1 && Crew::Member() == 0 && Exists(Crew::Channel())) {
+      exchange_.Send(first_ + Crew::Channel(), message_);
     }
-    return {plan, steps, shared, args.x, args.side_input, nullptr};
-  }
-
-  static FBN_DEVICE Channel LoadChannel(const Problem& /*p*/, const Args& args, int64_t channel) {
-    return {args, channel};
-  }
-
-  template <class Sums>
-  static FBN_DEVICE void Sum(const Problem& /*p*/, const Tile& tile,
-                             const SliceCoefficients<Real>& /*slice*/, Items& ring, Sums& sums) {
-    ring.FirstPass(tile, [&](int k, const auto& entry) {
-      typename Math::Values x;
-      Math::Unpack(entry.item(0), x);
-      sums.Add(x, x, tile.Has(k));
-    });
-  }
-
-  static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& t,
-                               const Tile& tile, const Math& math, Items& ring) {
-    uint8_t* mask = kAdds ? MaskIn(p, args.reserve) : nullptr;
-    WithActivation(p, [&](auto activation) {
-      ring.SecondPass(tile, [&](int k, const auto& entry, const Item& side) {
-        typename Math::Values y;
-        const unsigned positive = math.Normalize(activation, entry.item(0), kAdds, side, y);
-        if (tile.Has(k))
-          StoreEvictFirst(static_cast<typename Tile::T*>(args.y) + tile.Index(k), Item::Round(y));
-        if (std::is_same_v<decltype(activation), Relu> && mask) {
-          WriteMask<Tile::kVector>(t, mask, tile.MaskBit(k), positive, tile.Has(k));
-        }
-      });
-    });
-  }
-};
-
-// With kAdds, the problem keeps a mask.
-template <class Tile, bool kAdds>
-struct RingBackward {
-  using Args = BackwardArgs;
-  using Math = ItemArithmetic<Tile>;
-  using Real = typename Math::Real;
-  using Item = typename Math::Item;
-  using Values = typename Math::Values;
-  using Items = ItemRing<Tile, true, kAdds>;
-  using Channel = BackwardChannel<Real>;
-
-  static FBN_DEVICE Items MakeRing(const Problem& p, const Args& args, const RingPlan& plan,
-                                   int steps, void* shared) {
-    return {plan, steps, shared, args.x, args.dy, MaskIn(p, args.reserve)};
-  }
-
-  static FBN_DEVICE Channel LoadChannel(const Problem& p, const Args& args, int64_t channel) {
-    return {p, args, channel};
-  }
-
-  // Calls pass(gate), where gate(k, entry, centered, g) computes the last two.
-  template <class Pass>
-  static FBN_DEVICE void WithGate(const Problem& p, const Math& math, const Tile& tile,
-                                  const Pass& pass) {
-    const auto run = [&](auto activation) {
-      pass([&](int k, const typename Items::Entry& entry, Values& centered, Values& g) {
-        math.Center(entry.item(0), centered);
-        if (kAdds)
-          return Math::GateByMask(entry.mask() >> (tile.MaskBit(k) & 31), entry.item(1), g);
-        math.Gate(activation, centered, false, {}, entry.item(1), g);
-      });
-    };
-    if constexpr (kAdds) {
-      run(Relu());
-    } else {
-      WithActivation(p, run);
+    if constexpr (!kBackward) {
+      // Until the mean takes its place.
+      if (Crew::Member() == 0) coefficients_.values[kMean][Crew::Channel()] = pivot_;
+      __syncthreads();
     }
   }
 
-  template <class Sums>
-  static FBN_DEVICE void Sum(const Problem& p, const Tile& tile,
-                             const SliceCoefficients<Real>& slice, Items& ring, Sums& sums) {
-    WithGate(p, Math(tile, slice), tile, [&](const auto& gate) {
-      ring.FirstPass(tile, [&](int k, const auto& entry) {
-        Values centered, g;
-        gate(k, entry, centered, g);
-        sums.Add(g, centered, tile.Has(k));
-      });
-    });
+  // Sets the coefficients for the second pass, and stores what is per channel.
+  FBN_DEVICE void Resolve() {
+    if (plan_.tiling.parts > 1 && __any_sync(kAllLanes, Exists(merged_))) {
+      message_ = exchange_.Merge(first_ + merged_, Exists(merged_));
+    }
+    using Resolved = decltype(channel_.Resolve(p_, {}));
+    const bool leads = Exists(merged_) && exchange_.Merger() == 0;
+    if (leads) {
+      const auto count = static_cast<double>(static_cast<int>(ValuesPerChannel(p_)));
+      const SumsOf<kBackward> total{coefficients_.values[kMean][merged_], count, message_.first,
+                                    message_.second};
+      const Resolved resolved = channel_.Resolve(p_, total.Finish());
+      if (plan_.delegates) {
+        exchange_.Post(first_ + merged_, resolved);
+        channel_.Store(p_, args_);
+      } else {
+        coefficients_.Set(merged_, resolved);
+      }
+    }
+    __syncwarp();
+    if (const int channel = kRingThreads - 1 - threadIdx.x; plan_.delegates && Exists(channel)) {
+      coefficients_.Set(channel, exchange_.Collect<Resolved>(first_ + channel));
+    }
+    __syncthreads();
+    if (leads && !plan_.delegates && blockIdx.y == gridDim.y - 1) channel_.Store(p_, args_);
   }
 
-  static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& /*t*/,
-                               const Tile& tile, const Math& math, Items& ring) {
-    using T = typename Tile::T;
-    WithGate(p, math, tile, [&](const auto& gate) {
-      ring.SecondPass(tile, [&](int k, const auto& entry, const Item& /*side*/) {
-        Values centered, g, dx;
-        gate(k, entry, centered, g);
-        math.InputGradient(true, centered, g, dx);
-        if (!tile.Has(k)) return;
-        StoreEvictFirst(static_cast<T*>(args.dx) + tile.Index(k), Item::Round(dx));
-        if (kAdds && args.dz)
-          StoreEvictFirst(static_cast<T*>(args.dz) + tile.Index(k), Item::Round(g));
-      });
-    });
+ private:
+  // These count channels within the slice.
+  FBN_DEVICE bool Exists(int channel) const {
+    return channel < plan_.tiling.width && first_ + channel < static_cast<int>(p_.channels);
   }
+  FBN_DEVICE int Nearest(int channel) const {
+    return min(first_ + channel, static_cast<int>(p_.channels) - 1);
+  }
+  // The channel's first value. No block overwrites it before every block has sent its sums.
+  FBN_DEVICE T Pivot(int channel) const {
+    if (kBackward) return {};
+    return static_cast<const T*>(args_.x)[Nearest(channel) * static_cast<uint32_t>(p_.inner)];
+  }
+
+  const Problem& p_;
+  const typename Pass::Args& args_;
+  const RingPlan& plan_;
+  const Exchange& exchange_;
+  SliceCoefficients<float>& coefficients_;
+  int first_;
+  int merged_;
+  typename Pass::Channel channel_;
+  T pivot_;
+  Message message_;
 };
 
 template <class Tile, class Pass>
-__global__ __launch_bounds__(kThreads, 1) void RingKernel(const Problem p,
-                                                          const typename Pass::Args args,
-                                                          const RingPlan plan, double* workspace) {
+__global__ __launch_bounds__(kRingThreads,
+                             1) void RingKernel(const Problem p, const typename Pass::Args args,
+                                                const RingPlan plan, double* workspace) {
 #if __CUDA_ARCH__ >= 800
   constexpr bool kBackward = kIsBackward<typename Pass::Args>;
-  using Sums = BlockSums<Tile, kBackward>;
+  using Sums = BlockSums<Tile, kBackward, kRingThreads>;
   extern __shared__ uint4 slots[];
   __shared__ typename Sums::Shared scratch;
   __shared__ SliceCoefficients<float> coefficients;
-  static_assert(sizeof(scratch) + sizeof(coefficients) <=
-                RingShapeFor(kBackward, false).scratch_bytes);
+  static_assert(sizeof(scratch) + sizeof(coefficients) <= kRingScratchBytes);
+  __builtin_assume(p.training);
 
   const Tiling& t = plan.tiling;
   const int part = blockIdx.y;
   const auto channels = static_cast<int>(p.channels);
   const Exchange exchange(plan, part, workspace);
-  // Of channels counted within a slice.
-  const auto index = [&](int slice, int channel) { return slice * t.width + channel; };
-  const auto exists = [&](int slice, int channel) {
-    return channel < t.width && index(slice, channel) < channels;
-  };
-  const auto load_channel = [&](int slice, int channel) {
-    return Pass::LoadChannel(p, args, min(index(slice, channel), channels - 1));
-  };
-  const int own = threadIdx.x;  // The channel whose coefficients this thread sets.
-
-  // These loads go first, or they would queue behind the items.
-  const auto first_channel = load_channel(blockIdx.x, own % kMostWidth);
-  auto ring = Pass::MakeRing(p, args, plan, StepsIn(t, part), slots);
-  ring.Start(Tile(p, t, blockIdx.x, part));
+  GridBarrier cleared;
+  AwaitEarlierKernels();
   if (t.parts > 1) {
-    for (int slice = blockIdx.x; exists(slice, own); slice += plan.groups)
-      exchange.Clear(index(slice, own));
-  }
-  if constexpr (kBackward) {
-    if (own < kMostWidth) coefficients.Set(own, first_channel.affine());
-    __syncthreads();
+    exchange.Clear(channels);
+    cleared.Arrive();  // Before any load, which its fence would wait for.
   }
 
-  for (int slice = blockIdx.x; slice < t.slices; slice += plan.groups) {
-    const bool has_next = slice + plan.groups < t.slices;
+  int slice = blockIdx.x;
+  do {
     const Tile tile(p, t, slice, part);
-    Sums sums(t, tile, scratch);
+    auto ring = Pass::MakeRing(p, args, plan, tile, StepsIn(t, part), slots);
+    // This load goes first, or it would queue behind the items.
+    const auto own =
+        Pass::LoadChannel(p, args, min(slice * t.width + threadIdx.x % kMostWidth, channels - 1));
+    ring.Start();
+    SliceChannels<Tile, Pass> slice_channels(p, args, plan, exchange, coefficients, slice);
+    if constexpr (kBackward) {
+      if (slice != blockIdx.x) __syncthreads();
+      if (threadIdx.x < kMostWidth) coefficients.Set(threadIdx.x, own.affine());
+      __syncthreads();
+    }
+    Sums sums(p, t, tile, scratch);
     Pass::Sum(p, tile, coefficients, ring, sums);
 
-    const int merged = exchange.MergedChannel();
-    const bool merges = exists(slice, merged);
-    auto channel = load_channel(slice, merged);
-    Partial total = sums.Finish();
-    if (t.parts > 1 && TeamMember() == 0 && exists(slice, TeamChannel())) {
-      exchange.Send(index(slice, TeamChannel()), total);
-    }
-    // Here and not at the start, where its fence would wait for the loads in flight.
-    if (t.parts > 1 && slice == blockIdx.x) cooperative_groups::this_grid().sync();
-    ring.Turn(tile, Tile(p, t, slice + plan.groups, part));
-    if (t.parts > 1 && __any_sync(kAllLanes, merges)) {
-      total = exchange.Merge<SumsOf<kBackward>>(index(slice, merged), merges);
-    }
-    const bool leads = merges && exchange.Member() == 0;
-    using Resolved = decltype(channel.Resolve(p, total));
-    if (leads) {
-      const Resolved resolved = channel.Resolve(p, total);
-      exchange.delegates() ? exchange.Post(index(slice, merged), resolved)
-                           : coefficients.Set(merged, resolved);
-      if (exchange.delegates() || part == 0) channel.Store(p, args);
-    }
-    __syncwarp();
-    if (exchange.delegates() && exists(slice, own))
-      coefficients.Set(own, exchange.Collect<Resolved>(index(slice, own)));
-    __syncthreads();
+    slice_channels.Send(sums.Finish());
+    if (t.parts > 1 && slice == blockIdx.x) cleared.Wait();
+    slice += plan.groups;
+    ring.Turn(Tile(p, t, slice, part));
+    slice_channels.Resolve();
 
-    const typename Pass::Math math(tile, coefficients);
-    if constexpr (kBackward) {
-      if (has_next) {
-        __syncthreads();
-        if (own < kMostWidth)
-          coefficients.Set(own, load_channel(slice + plan.groups, own).affine());
-      }
-    }
-    Pass::Write(p, args, t, tile, math, ring);
-    if (has_next) ring.Start(Tile(p, t, slice + plan.groups, part));
-    if (kBackward && has_next) __syncthreads();
-  }
+    Pass::Write(p, args, t, tile, typename Pass::Math(tile, coefficients), ring);
+  } while (slice < static_cast<int>(t.slices));
 #endif
 }
 
@@ -237,8 +172,16 @@ cudaError_t Ring<T>::Run(const Problem& p, const Args& args, const RingPlan& pla
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.shared_bytes);
     if (error != cudaSuccess) return error;
     const void* arguments[] = {&p, &args, &plan, &partials};
-    return cudaLaunchCooperativeKernel(kernel, dim3(plan.groups, plan.tiling.parts), kThreads,
-                                       const_cast<void**>(arguments), plan.shared_bytes, stream);
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeCooperative},
+                                         {cudaLaunchAttributeProgrammaticStreamSerialization}};
+    attributes[0].val.cooperative = attributes[1].val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t launch{dim3(plan.groups, plan.tiling.parts),
+                                    dim3(kRingThreads),
+                                    static_cast<size_t>(plan.shared_bytes),
+                                    stream,
+                                    attributes,
+                                    plan.launches_early ? 2U : 1U};
+    return cudaLaunchKernelExC(&launch, kernel, const_cast<void**>(arguments));
   });
 }
 

@@ -6,6 +6,8 @@
 namespace fbn::cuda {
 namespace {
 
+constexpr int kThreads = kTwoPassThreads;
+
 // Loads a few items, then uses them, to have enough loads in flight.
 template <int kBatch, class Load, class Use>
 FBN_DEVICE void ForEachItem(int steps, const Load& load, const Use& use) {
@@ -84,19 +86,29 @@ __global__ __launch_bounds__(kThreads, kIsBackward<Args> ? 1 : 2) void SumsKerne
     const Problem p, const Args args, const Tiling t, double* partials) {
   using Math = ItemArithmetic<Tile>;
   using Item = typename Math::Item;
-  using Sums = BlockSums<Tile, kIsBackward<Args>>;
+  using Sums = BlockSums<Tile, kIsBackward<Args>, kThreads>;
+  using Crew = Team<kThreads>;
   __shared__ typename Sums::Shared shared;
   const int part = blockIdx.y;
   const Tile tile(p, t, blockIdx.x, part);
-  Sums sums(t, tile, shared);
+  Sums sums(p, t, tile, shared);
   typename Math::Values u, v;
+  int due = sums.due();
+  const auto add = [&](int k, const typename Math::Values& factor) {
+    if (k == 0) sums.Start(u);
+    if (k == due) {
+      sums.Flush(false);
+      due += sums.due();
+    }
+    if (tile.Has(k)) sums.Add(u, factor);
+  };
   if constexpr (kIsBackward<Args>) {
     const Math math = LoadArithmetic<Tile, Args, typename Math::Real>(p, args, t, tile, nullptr);
     ForEachItem<BackwardItem<Tile>::kBatch>(
         StepsIn(t, part), [&](int k) { return BackwardItem<Tile>::Load(p, args, tile, k); },
         [&](int k, const BackwardItem<Tile>& item) {
           item.Gate(p, math, tile.MaskBit(k), v, u);
-          sums.Add(u, v, tile.Has(k));
+          add(k, v);
         });
   } else {
     ForEachItem<4>(
@@ -104,13 +116,15 @@ __global__ __launch_bounds__(kThreads, kIsBackward<Args> ? 1 : 2) void SumsKerne
         [&](int k) { return tile.Has(k) ? Item::Load(args.x, tile.Index(k)) : Item{}; },
         [&](int k, const Item& x) {
           Math::Unpack(x, u);
-          sums.Add(u, u, tile.Has(k));
+          add(k, u);
         });
   }
-  const Partial partial = sums.Finish();
-  const int64_t channel = int64_t{blockIdx.x} * t.width + TeamChannel();
-  if (TeamMember() == 0 && TeamChannel() < t.width && channel < p.channels) {
-    PartialTable<double>{partials, t.parts, p.channels}.Set(part, channel, partial);
+  sums.Flush(true);
+  auto total = sums.Finish();
+  AddAcrossLanes<Crew::kSize>(total);
+  const int64_t channel = int64_t{blockIdx.x} * t.width + Crew::Channel();
+  if (Crew::Member() == 0 && Crew::Channel() < t.width && channel < p.channels) {
+    PartialTable<double>{partials, t.parts, p.channels}.Set(part, channel, total.Finish());
   }
 }
 

@@ -12,6 +12,7 @@ LARGE = [
     "mb64ic256ih28",
     "mb33ic144ih27iw29",
     "mb40ic2048ih7",
+    "mb9001ic40ih7",
     "mb24ic64ih112",
     "mb2ic24ih300",
     "mb900ic1ih64",
