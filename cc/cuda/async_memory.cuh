@@ -93,14 +93,6 @@ FBN_DEVICE void StoreEvictFirst(bool wanted, void* to, const Item& item) {
   }
 }
 
-// Waits for the kernel before this one to end, and lets the next one's launch begin. It must
-// precede every access to global memory.
-FBN_DEVICE void AwaitEarlierKernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 FBN_DEVICE void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

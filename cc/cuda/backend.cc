@@ -114,11 +114,12 @@ class Call {
   }
 
   Status Elementwise() const {
-    const Tiling tiling = PlanElementwise(p_, alignment_, device_);
+    const Tiling tiling = PlanElementwise(p_, kBackward, alignment_, device_);
     const void* coefficients = p_.training ? workspace_.coefficients : nullptr;
     FBN_TRY(PrepareMask(tiling));
-    return LaunchTwoPass(
-        [&](auto path) { return path.Elementwise(p_, args_, tiling, coefficients, stream_); });
+    return LaunchTwoPass([&](auto path) {
+      return path.Elementwise(p_, args_, tiling, coefficients, device_.launches_early, stream_);
+    });
   }
 
   Status PrepareMask(const Tiling& tiling) const {

@@ -5,6 +5,8 @@
 // thread of a channel's team its share of the sums, about one pivot.
 #pragma once
 
+#include <limits>
+
 #include "cc/core/partials.h"
 #include "cc/cuda/tiles.cuh"
 
@@ -33,15 +35,23 @@ FBN_DEVICE void AddAcrossLanes(Sums& sums) {
   }
 }
 
-// Moments are shifted: in the first stretch by one of its values, and then by the mean of the
-// stretch before. If that misleads, rounding errors grow by the ratio of the values summed to the
-// values that gave the shift.
+// Moments are shifted by one of the first stretch's values. If that is an outlier, rounding errors
+// grow by this factor, until NextShift moves it.
 template <class T, bool kBackward>
 inline constexpr int kValuesInFirstStretch = kBackward || sizeof(T) == 2 ? 256 : 32;
 
+// Moves a shift that lay three deviations from a stretch's mean most of the way there. The move has
+// four bits, so that sums of values with few bits stay exact.
 template <class Real>
-FBN_DEVICE Real RoughMean(Real shift, Real sum, int count) {
-  return fma(sum, static_cast<Real>(__fdividef(1, count)), shift);
+FBN_DEVICE Real NextShift(Real shift, Real sum, Real squares, int count) {
+  using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+  Real move = sum * __fdividef(1, count);
+  const bool misled = move * sum > static_cast<Real>(0.9) * squares;
+  Bits bits;
+  memcpy(&bits, &move, sizeof(bits));
+  bits &= ~Bits{0} << (std::numeric_limits<Real>::digits - 4);
+  memcpy(&move, &bits, sizeof(bits));
+  return misled ? shift + move : shift;
 }
 
 template <class Tile, bool kBackward, int kThreads>
@@ -101,7 +111,8 @@ class RowSums {
     if (is_last) return;
     has_pivot_ = true;
     if (!kBackward) {
-      FBN_UNROLLED(i, kVector) shift_[i] = FromFirstRow(RoughMean(shift_[i], first_[i], count_));
+      FBN_UNROLLED(i, kVector)
+      shift_[i] = FromFirstRow(NextShift(shift_[i], first_[i], second_[i], count_));
       due_ = min(due_ * kGrowth, kMostSteps);
     }
     Reset();
@@ -194,7 +205,7 @@ class PlaneSums {
 
   FBN_DEVICE void Flush(bool /*is_last*/) {
     total_.AddShifted(count_, shift_, first_, second_);
-    if (!kBackward) shift_ = RoughMean(shift_, first_, count_);
+    if (!kBackward) shift_ = NextShift(shift_, first_, second_, count_);
     first_ = second_ = count_ = 0;
   }
 
@@ -284,7 +295,7 @@ class ShortPlaneSums {
       }
       totals_[half].AddShifted(count, shift, first, second);
       FBN_UNROLLED(i, kVector) {
-        if (!kBackward && belongs(i)) shift_[i] = RoughMean(shift, first, count);
+        if (!kBackward && belongs(i)) shift_[i] = NextShift(shift, first, second, count);
       }
     }
     FBN_UNROLLED(i, kVector) first_[i] = second_[i] = 0;

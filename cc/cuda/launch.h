@@ -20,7 +20,8 @@ struct TwoPass {
   // Inference needs no coefficients.
   template <class Args>
   static cudaError_t Elementwise(const Problem& p, const Args& args, const Tiling& tiling,
-                                 const void* coefficients, cudaStream_t stream);
+                                 const void* coefficients, bool launches_early,
+                                 cudaStream_t stream);
 };
 
 // Merges the partials. Writes the vectors in args, the coefficients, and `totals` unless null.

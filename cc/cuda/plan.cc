@@ -115,12 +115,14 @@ Tiling PlanSums(const Problem& p, uintptr_t alignment, const Device& device) {
   return Split(t, std::min(int64_t{2} * device.multiprocessors / t.slices, MostParts(p)));
 }
 
-Tiling PlanElementwise(const Problem& p, uintptr_t alignment, const Device& device) {
-  constexpr int64_t kStepsPerBlock = 12;
+Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, const Device& device) {
   constexpr int64_t kMostGridHeight = 65535;
   const Tiling t = Slice(p, alignment);
   const int64_t wave = int64_t{2} * device.multiprocessors;
-  const int64_t blocks = CeilDiv(CeilDiv<int64_t>(t.units, t.step) * t.slices, kStepsPerBlock);
+  const int64_t steps = CeilDiv<int64_t>(t.units, t.step) * t.slices;
+  // Memory likes short blocks, which keep its accesses close together. Each has a start to pay for,
+  // and in backward no second block on the multiprocessor to hide it.
+  const int64_t blocks = CeilDiv<int64_t>(steps, backward ? 12 : (steps > 16 * wave ? 4 : 8));
   return Split(t, std::min(RoundUp(blocks, wave) / t.slices, kMostGridHeight));
 }
 
@@ -132,7 +134,7 @@ std::vector<Tiling> RingSlicings(const Problem& p, uintptr_t alignment) {
       slicings.push_back(SlicePlanes(p, vector, kRingThreads, warps));
     }
   } else if (vector > 1) {
-    for (int lanes = kLineLanes; lanes >= 2; lanes /= 2) {
+    for (int lanes = kMostWidth / vector; lanes >= 2; lanes /= 2) {
       slicings.push_back(SliceRows(p, vector, kRingThreads, lanes));
     }
   }

@@ -80,7 +80,7 @@ int64_t MostParts(const Problem& p);
 
 // `alignment` is the bitwise or of the tensors' addresses. The tensors are not empty.
 Tiling PlanSums(const Problem& p, uintptr_t alignment, const Device& device);
-Tiling PlanElementwise(const Problem& p, uintptr_t alignment, const Device& device);
+Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, const Device& device);
 
 // The ways to slice the tensor for the one-kernel path, which needs vectors. Each awaits Split.
 std::vector<Tiling> RingSlicings(const Problem& p, uintptr_t alignment);

@@ -1,6 +1,7 @@
 // A training call as one cooperative kernel, which reads most tensors from memory only once: one
 // block per multiprocessor, on as many slices at a time as fit on chip. Compiled once per FBN_TYPE.
 #include "cc/cuda/block_sums.cuh"
+#include "cc/cuda/early_launch.cuh"
 #include "cc/cuda/exchange.cuh"
 #include "cc/cuda/ring_passes.cuh"
 
@@ -151,10 +152,10 @@ __global__ __launch_bounds__(kRingThreads,
 }
 
 template <class Tile, bool kAdds, class Args>
-const void* Kernel() {
+auto Kernel() {
   using Pass =
       std::conditional_t<kIsBackward<Args>, RingBackward<Tile, kAdds>, RingForward<Tile, kAdds>>;
-  return reinterpret_cast<const void*>(&RingKernel<Tile, Pass>);
+  return &RingKernel<Tile, Pass>;
 }
 
 }  // namespace
@@ -165,23 +166,16 @@ cudaError_t Ring<T>::Run(const Problem& p, const Args& args, const RingPlan& pla
                          cudaStream_t stream) {
   return WithTile<T, uint32_t, false>(plan.tiling, [&](auto tile) {
     using Tile = typename decltype(tile)::type;
-    const void* kernel =
-        p.has_side_input ? Kernel<Tile, true, Args>() : Kernel<Tile, false, Args>();
+    const auto kernel =
+        RingAdds(p, kIsBackward<Args>) ? Kernel<Tile, true, Args>() : Kernel<Tile, false, Args>();
     // The same size for every call of this kernel on this GPU, so threads cannot disagree.
     const cudaError_t error = cudaFuncSetAttribute(
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.shared_bytes);
     if (error != cudaSuccess) return error;
-    const void* arguments[] = {&p, &args, &plan, &partials};
-    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeCooperative},
-                                         {cudaLaunchAttributeProgrammaticStreamSerialization}};
-    attributes[0].val.cooperative = attributes[1].val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t launch{dim3(plan.groups, plan.tiling.parts),
-                                    dim3(kRingThreads),
-                                    static_cast<size_t>(plan.shared_bytes),
-                                    stream,
-                                    attributes,
-                                    plan.launches_early ? 2U : 1U};
-    return cudaLaunchKernelExC(&launch, kernel, const_cast<void**>(arguments));
+    const Launch launch{
+        dim3(plan.groups, plan.tiling.parts),  kRingThreads, stream, plan.launches_early, true,
+        static_cast<size_t>(plan.shared_bytes)};
+    return launch(kernel, p, args, plan, partials);
   });
 }
 

@@ -119,7 +119,7 @@ class ItemRing {
         FillSide(n - kSideSlots);
       }
       if (const int earlier = n - plan_.slots; earlier >= kept_)
-        Fill(earlier, slot_, StaysInL2(earlier));
+        Fill(earlier, slot_, StaysInL2(earlier) && !plan_.streams);
       CommitCopies();
       slot_ = (slot_ == 0 ? plan_.slots * kSlotBytes : slot_) - kSlotBytes;
       EachStep(n, [&](int i, int k) { use(k, pair.entries[i], sides[i]); });

@@ -59,7 +59,7 @@ struct RingForward {
   }
 };
 
-// With kAdds, the problem keeps a mask.
+// With kAdds, the problem keeps a mask. An add with no activation needs none.
 template <class Tile, bool kAdds>
 struct RingBackward {
   using Args = BackwardArgs;
@@ -79,12 +79,12 @@ struct RingBackward {
     return {p, args, channel};
   }
 
-  // Calls pass(gate), where gate(k, entry, centered, g) computes the last two.
+  // Calls pass(activation, gate), where gate(k, entry, centered, g) computes the last two.
   template <class Pass>
   static FBN_DEVICE void WithGate(const Problem& p, const Math& math, const Tile& tile,
                                   const Pass& pass) {
     const auto run = [&](auto activation) {
-      pass([&](int k, const typename Items::Entry& entry, Values& centered, Values& g) {
+      pass(activation, [&](int k, const typename Items::Entry& entry, Values& centered, Values& g) {
         math.Center(entry.items[0], centered);
         if (kAdds) return Math::GateByMask(entry.mask >> (tile.MaskBit(k) & 31), entry.items[1], g);
         math.Gate(activation, centered, false, {}, entry.items[1], g);
@@ -102,7 +102,7 @@ struct RingBackward {
                              const SliceCoefficients<Real>& slice, Items& ring, Sums& sums) {
     const Math math(tile, slice);
     do {
-      WithGate(p, math, tile, [&](const auto& gate) {
+      WithGate(p, math, tile, [&](auto /*activation*/, const auto& gate) {
         ring.FirstPass(sums.due(), [&](int k, const auto& entry) {
           Values centered, g;
           gate(k, entry, centered, g);
@@ -116,13 +116,13 @@ struct RingBackward {
   static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& /*t*/,
                                const Tile& tile, const Math& math, Items& ring) {
     using T = typename Tile::T;
-    WithGate(p, math, tile, [&](const auto& gate) {
+    WithGate(p, math, tile, [&](auto activation, const auto& gate) {
       ring.SecondPass([&](int k, const auto& entry, const Item& /*side*/) {
         Values centered, g, dx;
         gate(k, entry, centered, g);
         math.InputGradient(true, centered, g, dx);
         StoreEvictFirst(tile.Has(k), static_cast<T*>(args.dx) + tile.Index(k), Item::Round(dx));
-        if (kAdds)
+        if (kAdds || std::is_same_v<decltype(activation), Identity>)
           StoreEvictFirst(tile.Has(k) & (args.dz != nullptr),
                           static_cast<T*>(args.dz) + tile.Index(k), Item::Round(g));
       });

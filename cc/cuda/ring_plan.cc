@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cc/core/reserve.h"
-
 namespace fbn::cuda {
 namespace {
 
@@ -11,7 +9,7 @@ namespace {
 class RingModel {
  public:
   RingModel(const Problem& p, bool backward, int vector, const Device& device)
-      : shape_(RingShapeFor(backward, p.has_side_input)),
+      : shape_(RingShapeFor(backward, RingAdds(p, backward))),
         device_(device),
         item_bytes_(vector * static_cast<int>(ElementBytes(p.dtype))),
         transfers_(shape_.inputs + 1 + p.has_side_input),
@@ -31,8 +29,8 @@ class RingModel {
     plan.shared_bytes = (slots_ + shape_.side_slots) * slot_bytes_;
     plan.launches_early = device_.launches_early;
     plan.l2_pairs = PairsInL2(plan);
-    // Hints slow memory by 2%, more than they save once L2 holds so little of what is read twice.
-    if (Reread(t) > 4 * plan.l2_pairs) plan.l2_pairs = Pairs(t);
+    plan.streams = Reread(t) > 4 * plan.l2_pairs;
+    if (plan.streams) plan.l2_pairs = Pairs(t);
     // A prefetch would only evict what is to be read again.
     const bool l2_is_full = Reread(t) > PairsInL2(plan) && shape_.side_slots == 0;
     plan.prefetched = l2_is_full ? 0 : kPrefetched / shape_.inputs;
@@ -50,9 +48,10 @@ class RingModel {
     const double reread = Reread(t) - from_l2 * (1 - kL2ReadCost);
     const double moved = 1.0 * t.StepsFor(t.chunk) / kPair * transfers_ + reread * shape_.inputs;
     const double busy = 1.0 * plan.groups * t.parts / device_.multiprocessors;
-    const double memory = moved * item_bytes_ / kVectorBytes * std::max(busy, kSaturatingShare);
+    const double memory =
+        moved * ShareOfThreads(t) * item_bytes_ / kVectorBytes * std::max(busy, kSaturatingShare);
     const auto rounds = static_cast<double>(CeilDiv<int64_t>(t.slices, plan.groups));
-    return rounds * (memory * Slowness(t, Reread(t) > from_l2) + ExchangeCost(plan));
+    return rounds * (memory * Slowness(plan, Reread(t) > from_l2) + ExchangeCost(plan));
   }
 
  private:
@@ -70,11 +69,22 @@ class RingModel {
                             (threads * kPair * item_bytes_ * shape_.inputs));
   }
 
-  static double Slowness(const Tiling& t, bool is_long) {
-    if (t.layout == Layout::kPlanes && !t.fills_mask_bytes) return 1.1;
-    if (t.layout != Layout::kRows || t.slices == 1 || t.spread > kLineLanes / 2) return 1;
+  // Rows of short planes leave threads idle, and three quarters of them still keep memory busy.
+  static double ShareOfThreads(const Tiling& t) {
+    if (t.layout != Layout::kShortPlanes) return 1;
+    return std::max(1.0 * t.spread * t.step / kRingThreads, 0.75);
+  }
+
+  // Of memory, which is fastest in long, aligned runs.
+  static double Slowness(const RingPlan& plan, bool is_long) {
+    const Tiling& t = plan.tiling;
+    if (t.layout == Layout::kPlanes) return t.fills_mask_bytes ? 1 : 1.15;
+    if (t.layout == Layout::kShortPlanes)
+      return t.spread % 4 == 0 ? 1 : (t.spread % 2 ? 1.15 : 1.04);
+    if (t.slices == 1 || t.spread > kLineLanes) return 1;
+    if (t.spread > kLineLanes / 2) return plan.groups == 1 ? 1.04 : 1.02;
     // Blocks that share cache lines must stay in step, and over a long slice they do not.
-    return is_long || t.spread <= kLineLanes / 4 ? 1.2 : 1.015;
+    return is_long || t.spread <= kLineLanes / 4 ? 1.22 : 1.035;
   }
 
   static double ExchangeCost(const RingPlan& plan) {
@@ -95,9 +105,9 @@ class RingModel {
 
 std::optional<RingPlan> PlanRing(const Problem& p, bool backward, uintptr_t alignment,
                                  const Device& device) {
-  const bool unmasked_side = backward && p.has_side_input && !KeepsMask(p);
-  if (!device.runs_ring || !p.training || p.dtype == FBN_FLOAT64 || unmasked_side ||
-      ValuesPerChannel(p) > kMostChunk || p.channels > kMostChunk || Elements(p) > UINT32_MAX) {
+  if (!device.runs_ring || !p.training || p.dtype == FBN_FLOAT64 ||
+      (backward && RereadsSideInput(p)) || ValuesPerChannel(p) > kMostChunk ||
+      p.channels > kMostChunk || Elements(p) > UINT32_MAX) {
     return std::nullopt;
   }
 
@@ -109,7 +119,7 @@ std::optional<RingPlan> PlanRing(const Problem& p, bool backward, uintptr_t alig
     if (!model.fits()) continue;
     // Slices that share most cache lines must run together, or memory delivers those lines twice.
     const bool separable =
-        t.layout != Layout::kRows || (t.spread == kLineLanes && p.channels % t.width == 0);
+        t.layout != Layout::kRows || (t.spread % kLineLanes == 0 && p.channels % t.width == 0);
     const int64_t fewest = CeilDiv<int64_t>(t.slices, device.multiprocessors);
     const int64_t most = separable ? std::min(t.slices, fewest + 31) : fewest;
     for (int64_t rounds = fewest; rounds <= most; ++rounds) {

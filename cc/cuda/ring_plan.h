@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "cc/core/reserve.h"
 #include "cc/cuda/plan.h"
 
 namespace fbn::cuda {
@@ -26,6 +27,11 @@ struct RingShape {
   }
 };
 
+// Whether the ring holds something more for an add: the side input, or backward the mask.
+constexpr bool RingAdds(const Problem& p, bool backward) {
+  return backward ? KeepsMask(p) : p.has_side_input;
+}
+
 // The slots fill Hopper's shared memory, and the registers what the arithmetic leaves free.
 constexpr RingShape RingShapeFor(bool backward, bool adds) {
   if (backward) return {adds ? 12 : 13, 0, 9, 3, 5, 2, adds};
@@ -38,6 +44,7 @@ struct RingPlan {
   int slots;
   int l2_pairs;    // Of the pairs that a thread reads twice, how many L2 is asked to keep.
   int prefetched;  // Pairs fetched to L2 during the exchange.
+  bool streams;    // So little stays in L2 that hints, which slow memory by 2%, do not pay.
   int shared_bytes;
   int log_mergers;  // Of the threads that add up one channel's messages. See exchange.cuh.
   bool delegates;

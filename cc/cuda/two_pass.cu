@@ -1,6 +1,7 @@
 // The plain path, for every problem and GPU. Compiled once per FBN_TYPE.
 #include "cc/cuda/arithmetic.cuh"
 #include "cc/cuda/block_sums.cuh"
+#include "cc/cuda/early_launch.cuh"
 #include "cc/cuda/mask.cuh"
 
 namespace fbn::cuda {
@@ -8,15 +9,18 @@ namespace {
 
 constexpr int kThreads = kTwoPassThreads;
 
-// Loads a few items, then uses them, to have enough loads in flight.
-template <int kBatch, class Load, class Use>
-FBN_DEVICE void ForEachItem(int steps, const Load& load, const Use& use) {
+// Loads a few items, then uses them, to have enough loads in flight. What `prepare` waits for
+// overlaps the first loads, and `use` gets its result.
+template <int kBatch, class Load, class Prepare, class Use>
+FBN_DEVICE void ForEachItem(int steps, const Load& load, const Prepare& prepare, const Use& use) {
+  decltype(load(0)) items[kBatch];
+  FBN_UNROLLED(i, kBatch) items[i] = load(i);
+  const auto prepared = prepare();
   for (int first = 0; first < steps; first += kBatch) {
-    decltype(load(0)) items[kBatch];
-    FBN_UNROLLED(i, kBatch) items[i] = load(first + i);
     FBN_UNROLLED(i, kBatch) {
-      if (first + i < steps) use(first + i, items[i]);
+      if (first + i < steps) use(first + i, items[i], prepared);
     }
+    FBN_UNROLLED(i, kBatch) items[i] = load(first + kBatch + i);
   }
 }
 
@@ -103,10 +107,10 @@ __global__ __launch_bounds__(kThreads, kIsBackward<Args> ? 1 : 2) void SumsKerne
     if (tile.Has(k)) sums.Add(u, factor);
   };
   if constexpr (kIsBackward<Args>) {
-    const Math math = LoadArithmetic<Tile, Args, typename Math::Real>(p, args, t, tile, nullptr);
     ForEachItem<BackwardItem<Tile>::kBatch>(
         StepsIn(t, part), [&](int k) { return BackwardItem<Tile>::Load(p, args, tile, k); },
-        [&](int k, const BackwardItem<Tile>& item) {
+        [&] { return LoadArithmetic<Tile, Args, typename Math::Real>(p, args, t, tile, nullptr); },
+        [&](int k, const BackwardItem<Tile>& item, const Math& math) {
           item.Gate(p, math, tile.MaskBit(k), v, u);
           add(k, v);
         });
@@ -114,7 +118,8 @@ __global__ __launch_bounds__(kThreads, kIsBackward<Args> ? 1 : 2) void SumsKerne
     ForEachItem<4>(
         StepsIn(t, part),
         [&](int k) { return tile.Has(k) ? Item::Load(args.x, tile.Index(k)) : Item{}; },
-        [&](int k, const Item& x) {
+        [] { return nullptr; },
+        [&](int k, const Item& x, std::nullptr_t) {
           Math::Unpack(x, u);
           add(k, u);
         });
@@ -141,7 +146,7 @@ __global__ __launch_bounds__(kThreads,
   };
   const int part = blockIdx.y;
   const Tile tile(p, t, blockIdx.x, part);
-  const Math math = LoadArithmetic(p, args, t, tile, coefficients);
+  AwaitEarlierKernels();
   uint8_t* const mask = kAdds ? MaskIn(p, args.reserve) : nullptr;
   if (mask && t.fills_mask_bytes && blockIdx.x + part + threadIdx.x == 0) ClearMaskPadding(p, mask);
   ForEachItem<(kAdds && Tile::kVector > 1 ? 2 : 4)>(
@@ -151,7 +156,8 @@ __global__ __launch_bounds__(kThreads,
         return Inputs{Item::Load(args.x, tile.Index(k)),
                       kAdds ? Item::Load(args.side_input, tile.Index(k)) : Item{}};
       },
-      [&](int k, const Inputs& inputs) {
+      [&] { return LoadArithmetic(p, args, t, tile, coefficients); },
+      [&](int k, const Inputs& inputs, const Math& math) {
         typename Math::Values y;
         unsigned positive;
         WithActivation(p, [&](auto activation) {
@@ -170,10 +176,11 @@ __global__ __launch_bounds__(kThreads, 1) void InputGradientKernel(
   using Item = typename Math::Item;
   const int part = blockIdx.y;
   const Tile tile(p, t, blockIdx.x, part);
-  const Math math = LoadArithmetic(p, args, t, tile, coefficients);
+  AwaitEarlierKernels();
   ForEachItem<BackwardItem<Tile>::kBatch>(
       StepsIn(t, part), [&](int k) { return BackwardItem<Tile>::Load(p, args, tile, k); },
-      [&](int k, const BackwardItem<Tile>& item) {
+      [&] { return LoadArithmetic(p, args, t, tile, coefficients); },
+      [&](int k, const BackwardItem<Tile>& item, const Math& math) {
         if (!tile.Has(k)) return;
         typename Math::Values centered, g, dx;
         item.Gate(p, math, tile.MaskBit(k), centered, g);
@@ -201,19 +208,18 @@ cudaError_t TwoPass<T>::Sums(const Problem& p, const Args& args, const Tiling& t
 template <class T>
 template <class Args>
 cudaError_t TwoPass<T>::Elementwise(const Problem& p, const Args& args, const Tiling& tiling,
-                                    const void* coefficients, cudaStream_t stream) {
+                                    const void* coefficients, bool launches_early,
+                                    cudaStream_t stream) {
   const auto* values = static_cast<const RealOf<T>*>(coefficients);
   return WithTile<T, int64_t, true>(tiling, [&](auto tile) {
     using Tile = typename decltype(tile)::type;
+    const Launch launch{Grid(tiling), kThreads, stream, launches_early};
     if constexpr (kIsBackward<Args>) {
-      InputGradientKernel<Tile>
-          <<<Grid(tiling), kThreads, 0, stream>>>(p, args, tiling, values, Blends(args.data_blend));
+      return launch(InputGradientKernel<Tile>, p, args, tiling, values, Blends(args.data_blend));
     } else {
-      const auto kernel =
-          p.has_side_input ? NormalizeKernel<Tile, true> : NormalizeKernel<Tile, false>;
-      kernel<<<Grid(tiling), kThreads, 0, stream>>>(p, args, tiling, values, Blends(args.blend));
+      return launch(p.has_side_input ? NormalizeKernel<Tile, true> : NormalizeKernel<Tile, false>,
+                    p, args, tiling, values, Blends(args.blend));
     }
-    return cudaGetLastError();
   });
 }
 
@@ -221,7 +227,7 @@ cudaError_t TwoPass<T>::Elementwise(const Problem& p, const Args& args, const Ti
   template cudaError_t TwoPass<FBN_TYPE>::Sums(const Problem&, const Args&, const Tiling&,        \
                                                double*, cudaStream_t);                            \
   template cudaError_t TwoPass<FBN_TYPE>::Elementwise(const Problem&, const Args&, const Tiling&, \
-                                                      const void*, cudaStream_t);
+                                                      const void*, bool, cudaStream_t);
 FBN_INSTANTIATE(ForwardArgs)
 FBN_INSTANTIATE(BackwardArgs)
 
