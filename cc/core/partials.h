@@ -96,11 +96,4 @@ FBN_HOST_DEVICE double PivotOf(const PartialTable<Double>& table, int64_t channe
   return 0;
 }
 
-template <class Sums, class Double>
-FBN_HOST_DEVICE Partial MergeInOrder(const PartialTable<Double>& table, int64_t channel) {
-  Sums sums{PivotOf(table, channel)};
-  for (int64_t part = 0; part < table.parts; ++part) sums.Add(table.Get(part, channel));
-  return sums.Finish();
-}
-
 }  // namespace fbn

@@ -6,7 +6,21 @@
 HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
 
-// Chooses per vector: the branch predicts perfectly, and the loops wait for memory.
+// How the activation acts. The common ways get loops of their own.
+enum class Gate { kNone, kRelu, kMask, kAny };
+
+// Calls function(the problem's Gate, as a constant).
+template <class Function>
+HWY_INLINE void WithGate(const Problem& p, const Function& function) {
+  if (p.activation == FBN_ACTIVATION_NONE)
+    return function(std::integral_constant<Gate, Gate::kNone>());
+  if (KeepsMask(p)) return function(std::integral_constant<Gate, Gate::kMask>());
+  if (p.activation == FBN_ACTIVATION_RELU && !p.has_side_input)
+    return function(std::integral_constant<Gate, Gate::kRelu>());
+  function(std::integral_constant<Gate, Gate::kAny>());
+}
+
+// For Gate::kAny it chooses per vector, by a branch that predicts perfectly.
 template <class D>
 class Activation {
   using V = hn::Vec<D>;
@@ -16,9 +30,9 @@ class Activation {
   explicit Activation(const Problem& p)
       : kind_(p.activation), negative_slope_(static_cast<Real>(p.negative_slope)) {}
 
-  HWY_INLINE V Value(V v) const {
-    if (kind_ == FBN_ACTIVATION_RELU) return Relu(v);
-    if (kind_ == FBN_ACTIVATION_NONE) return v;
+  HWY_INLINE V Value(Gate gate, V v) const {
+    if (gate == Gate::kNone) return v;
+    if (gate != Gate::kAny || kind_ == FBN_ACTIVATION_RELU) return Relu(v);
     switch (kind_) {
       case FBN_ACTIVATION_RELU6:
         return Relu6(v);
@@ -31,9 +45,10 @@ class Activation {
     }
   }
 
-  // Not for FBN_ACTIVATION_NONE, whose callers need no `v`.
-  HWY_INLINE V Slope(V v) const {
-    if (kind_ == FBN_ACTIVATION_RELU) return hn::IfThenElseZero(hn::Gt(v, All(0)), All(1));
+  // Not for Gate::kNone, whose callers need no `v`.
+  HWY_INLINE V Slope(Gate gate, V v) const {
+    if (gate != Gate::kAny || kind_ == FBN_ACTIVATION_RELU)
+      return hn::IfThenElseZero(hn::Gt(v, All(0)), All(1));
     switch (kind_) {
       case FBN_ACTIVATION_RELU6:
         return hn::IfThenElseZero(hn::And(hn::Gt(v, All(0)), hn::Lt(v, All(6))), All(1));

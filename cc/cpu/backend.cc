@@ -10,8 +10,8 @@
 namespace fbn::cpu {
 namespace {
 
-// A larger output leaves the cache before its reader comes, so fetching its old lines is waste.
-constexpr size_t kLeastStreamedBytes = size_t{8} << 20;
+// A larger output leaves its core's cache anyway, and fetching its old lines would halve the speed.
+constexpr size_t kLeastStreamedBytes = size_t{2} << 20;
 
 struct MomentSummer {
   using Sums = MomentSums;
@@ -68,18 +68,19 @@ class Call {
 
   void Moments(const void* x, const PartialTable<double>& moments) const {
     Reduce([&] { return MomentSummer{kernels_, p_, x}; });
-    EachChannel([&](int64_t c) { moments.Set(0, c, MergeInOrder<MomentSums>(partials_, c)); });
+    EachTotal<MomentSums>(nullptr, 0,
+                          [&](int64_t c, const Partial& total) { moments.Set(0, c, total); });
   }
 
   void Forward(const ForwardArgs& args) const {
     if (p_.training) {
       if (!args.replica_moments) Reduce([&] { return MomentSummer{kernels_, p_, args.x}; });
-      const auto table = ReplicasOrPartials(args.replica_moments, args.replicas);
-      EachChannel([&](int64_t c) {
-        ForwardChannel<Real> channel(args, c);
-        Set(c, channel.Resolve(p_, MergeInOrder<MomentSums>(table, c)));
-        channel.Store(p_, args);
-      });
+      EachTotal<MomentSums>(args.replica_moments, args.replicas,
+                            [&](int64_t c, const Partial& total) {
+                              ForwardChannel<Real> channel(args, c);
+                              Set(c, channel.Resolve(p_, total));
+                              channel.Store(p_, args);
+                            });
     } else {
       EachChannel([&](int64_t c) { Set(c, GivenNormalization<Real>(p_, args, c).affine()); });
     }
@@ -93,9 +94,7 @@ class Call {
     EachChannel([&](int64_t c) { Set(c, BackwardChannel<Real>(p_, args, c).affine()); });
     if (!NeedsGradientSums(p_, args)) return;
     if (!args.replica_sums) Reduce([&] { return GradientSummer<Real>{kernels_, p_, args, k_}; });
-    const auto table = ReplicasOrPartials(args.replica_sums, args.replicas);
-    EachChannel([&](int64_t c) {
-      const Partial total = MergeInOrder<GradientSums>(table, c);
+    EachTotal<GradientSums>(args.replica_sums, args.replicas, [&](int64_t c, const Partial& total) {
       if (sums) PartialTable<double>{sums, 1, p_.channels}.Set(0, c, total);
       BackwardChannel<Real> channel(p_, args, c);
       const Correction<Real> correction = channel.Resolve(p_, total);
@@ -120,26 +119,39 @@ class Call {
     });
   }
 
-  PartialTable<const double> ReplicasOrPartials(const double* table, int64_t replicas) const {
-    if (table) return {table, replicas, p_.channels};
-    return {partials_.values, partials_.parts, p_.channels};
+  // Merges the replicas' table, or else our parts, in order. Calls function(channel, total).
+  template <class Sums, class Function>
+  void EachTotal(const double* replica_table, int64_t replicas, const Function& function) const {
+    const PartialTable<const double> table{replica_table ? replica_table : partials_.values,
+                                           replica_table ? replicas : partials_.parts, p_.channels};
+    ForChannelRuns(pool_, p_.channels, 32 + 8 * table.parts, [&](int64_t begin, int64_t end) {
+      Sums sums[kChannelsPerRun];
+      for (int64_t c = begin; c < end; ++c) sums[c - begin].pivot = PivotOf(table, c);
+      for (int64_t part = 0; part < table.parts; ++part) {
+        for (int64_t c = begin; c < end; ++c) sums[c - begin].Add(table.Get(part, c));
+      }
+      for (int64_t c = begin; c < end; ++c) function(c, sums[c - begin].Finish());
+    });
   }
 
   template <class Function>
   void EachChannel(const Function& function) const {
-    ForEachChannel(pool_, p_.channels, 32 + 8 * partials_.parts, function);
+    ForChannelRuns(pool_, p_.channels, 32, [&](int64_t begin, int64_t end) {
+      for (int64_t c = begin; c < end; ++c) function(c);
+    });
   }
 
   // Last span first: the sums have just left the tensor's end in the cache.
   template <class Function>
   void EachSpan(bool in_place, const Function& function) const {
-    constexpr int64_t kSpan = 1024 * kBlock;
     const int64_t elements = Elements(p_);
-    const int64_t spans = CeilDiv(elements, kSpan);
+    // Long enough to pay for starting its streams, and short enough to share out.
+    const int64_t length = std::clamp<int64_t>(elements / kBlock / 64, 1024, 4096) * kBlock;
+    const int64_t spans = CeilDiv(elements, length);
     const bool streams = !in_place && TensorBytes(p_) >= kLeastStreamedBytes;
     ParallelFor(pool_, spans, elements, [&](int64_t task) {
-      const int64_t begin = (spans - 1 - task) * kSpan;
-      function(Span{begin, std::min(begin + kSpan, elements), streams});
+      const int64_t begin = (spans - 1 - task) * length;
+      function(Span{begin, std::min(begin + length, elements), streams});
     });
   }
 

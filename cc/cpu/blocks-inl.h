@@ -1,6 +1,8 @@
 // Walks a tensor as one flat array, whatever its shape, so that every vector is full.
 #pragma once
 
+#include <optional>
+
 #include "cc/cpu/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -37,14 +39,7 @@ class PlanarChannels {
   using LaneTable = Index[kLanes<T> + 1][kLanes<T>];
 
   // table[n][lane] becomes the lane's channel, counted from a first one that has n elements left.
-  PlanarChannels(const Problem& p, int64_t begin, LaneTable& table)
-      : table_(table),
-        channels_(p.channels),
-        inner_(p.inner),
-        channel_step_(kLanes<T> / p.inner % p.channels),
-        element_step_(kLanes<T> % p.inner),
-        channel_(begin / p.inner % p.channels),
-        left_(p.inner - begin % p.inner) {
+  static void Fill(const Problem& p, LaneTable& table) {
     for (int64_t n = 1; n <= kLanes<T>; ++n) {
       Index channel = 0;
       for (int64_t lane = 0, next = n; lane < kLanes<T>; ++lane) {
@@ -53,6 +48,15 @@ class PlanarChannels {
       }
     }
   }
+
+  PlanarChannels(const Problem& p, int64_t begin, const LaneTable& table)
+      : table_(table),
+        channels_(p.channels),
+        inner_(p.inner),
+        channel_step_(kLanes<T> / p.inner % p.channels),
+        element_step_(kLanes<T> % p.inner),
+        channel_(begin / p.inner % p.channels),
+        left_(p.inner - begin % p.inner) {}
 
   HWY_INLINE VecOf<T> Get(const void* values) const {
     const auto* first = static_cast<const RealOf<T>*>(values) + channel_;
@@ -68,7 +72,7 @@ class PlanarChannels {
   }
 
  private:
-  const LaneTable& table_;
+  const Index (*table_)[kLanes<T>];
   int64_t channels_;
   int64_t inner_;
   int64_t channel_step_;
@@ -76,6 +80,16 @@ class PlanarChannels {
   int64_t channel_;
   int64_t left_;
 };
+
+// Calls function(what makes the problem's kind of channel follower, given a first element).
+template <class T, class Function>
+HWY_INLINE void WithChannels(const Problem& p, const Function& function) {
+  if (p.inner == 1)
+    return function([&](int64_t begin) HWY_ATTR { return InterleavedChannels<T>(p, begin); });
+  typename PlanarChannels<T>::LaneTable table;
+  PlanarChannels<T>::Fill(p, table);
+  function([&](int64_t begin) HWY_ATTR { return PlanarChannels<T>(p, begin, table); });
+}
 
 // Follows the place in the ReLU mask of consecutive blocks.
 class MaskCursor {
@@ -89,16 +103,23 @@ class MaskCursor {
   // `size` is the block's; the mask ends on a multiple of 32 bits.
   HWY_INLINE void Write(uint8_t* mask, uint64_t bits, int64_t size) {
     if (HWY_UNLIKELY(size < kBlock)) bits &= (uint64_t{1} << size) - 1;
-    Move(mask + Next(), &bits, size);
+    Move(Fetched(mask + Next()), &bits, size);
   }
 
   HWY_INLINE uint64_t Read(const uint8_t* mask, int64_t size) {
     uint64_t bits = 0;
-    Move(&bits, mask + Next(), size);
+    Move(&bits, Fetched(mask + Next()), size);
     return bits;
   }
 
  private:
+  // The mask's tiles are too many streams for the hardware to follow.
+  template <class Byte>
+  static HWY_INLINE Byte* Fetched(Byte* word) {
+    __builtin_prefetch(word + 64);
+    return word;
+  }
+
   static HWY_INLINE void Move(void* to, const void* from, int64_t size) {
     HWY_LIKELY(size > 32) ? std::memcpy(to, from, 8) : std::memcpy(to, from, 4);
   }
@@ -115,16 +136,39 @@ class MaskCursor {
   int64_t row_;
 };
 
+// Calls function(start, size, channels, cursor) for each block of the span; it advances the last
+// two. Several streams take turns, since one core reads them faster than it reads one.
+template <class MakeChannels, class Function>
+HWY_INLINE void ForEachBlock(const Problem& p, const Span& span, const MakeChannels& make_channels,
+                             const Function& function) {
+  constexpr int64_t kStreams = 8;
+  struct Stream {
+    decltype(make_channels(0)) channels;
+    MaskCursor cursor;
+  };
+  // An odd number of blocks, so that the streams do not reach the ends of pages together.
+  const int64_t length = (CeilDiv(span.end - span.begin, kStreams * kBlock) | 1) * kBlock;
+  std::optional<Stream> streams[kStreams];
+  for (int64_t i = 0, start = span.begin; start < span.end; ++i, start += length) {
+    streams[i] = Stream{make_channels(start), MaskCursor(p, start)};
+  }
+  for (int64_t turn = span.begin; turn < span.begin + length; turn += kBlock) {
+    for (int64_t i = 0, start = turn; start < span.end; ++i, start += length) {
+      Stream stream = *streams[i];  // A copy stays in registers.
+      function(start, std::min(kBlock, span.end - start), stream.channels, stream.cursor);
+      *streams[i] = stream;
+    }
+  }
+}
+
 // A whole block to read, padded with zeros at the tensor's end. Null for a null tensor.
 template <class T>
 HWY_INLINE const T* InputBlock(const void* tensor, int64_t start, int64_t size, T* padded) {
   if (!tensor) return nullptr;
   const T* block = static_cast<const T*>(tensor) + start;
   if (HWY_LIKELY(size == kBlock)) {
-    // Hardware prefetch stops at each page's end.
-    constexpr uintptr_t kAhead = 2048;
     for (size_t line = 0; line < kBlock * sizeof(T); line += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(block) + kAhead + line);
+      __builtin_prefetch(reinterpret_cast<const char*>(block) + kPrefetchBytes + line);
     }
     return block;
   }

@@ -8,95 +8,94 @@ HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
 
 // Arguments come by value, or every vector store would make the compiler load them again.
-template <class T, class Channels>
-void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients k, const Span span,
-                   Channels channels) {
+template <class T, Gate kGate, class MakeChannels>
+HWY_FLATTEN void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients k,
+                               const Span span, const MakeChannels& make_channels) {
   const TagOf<T> d;
   const Activation<TagOf<T>> activation(p);
   uint8_t* const mask = MaskIn(p, args.reserve);
-  MaskCursor cursor(p, span.begin);
   alignas(64) T scratch[3][kBlock];
   OutputBlocks<T> y(args.y, args.blend, span.streams, scratch[2]);
-  for (int64_t start = span.begin; start < span.end; start += kBlock) {
-    const int64_t size = std::min(kBlock, span.end - start);
-    const T* x = InputBlock(args.x, start, size, scratch[0]);
-    const T* side = InputBlock(args.side_input, start, size, scratch[1]);
-    y.Open(start, size);
-    uint64_t positive = 0;
-    for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
-      auto v = hn::MulAdd(hn::Sub(Load(x + i), channels.Get(k.mean)), channels.Get(k.gain),
-                          channels.Get(k.bias));
-      if (side) {
-        v = hn::Add(v, Load(side + i));
-        positive |= hn::BitsFromMask(d, hn::Gt(v, hn::Zero(d))) << i;
-      }
-      y.Put(i, activation.Value(v));
-    }
-    y.Close(start, size);
-    if (mask) cursor.Write(mask, positive, size);
-  }
+  ForEachBlock(p, span, make_channels,
+               [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) HWY_ATTR {
+                 const T* x = InputBlock(args.x, start, size, scratch[0]);
+                 const T* side = InputBlock(kGate == Gate::kRelu ? nullptr : args.side_input, start,
+                                            size, scratch[1]);
+                 y.Open(start, size);
+                 uint64_t positive = 0;
+                 for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
+                   auto v = hn::MulAdd(hn::Sub(Load(x + i), channels.Get(k.mean)),
+                                       channels.Get(k.gain), channels.Get(k.bias));
+                   if (kGate == Gate::kMask || side) v = hn::Add(v, Load(side + i));
+                   if (kGate == Gate::kMask)
+                     positive |= hn::BitsFromMask(d, hn::Gt(v, hn::Zero(d))) << i;
+                   y.Put(i, activation.Value(kGate, v));
+                 }
+                 y.Close(start, size);
+                 if (kGate == Gate::kMask && mask) cursor.Write(mask, positive, size);
+               });
   if (span.streams) hwy::FlushStream();
 }
 
-template <class T, class Channels>
-void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coefficients k,
-                       const Span span, Channels channels) {
+template <class T, Gate kGate, class MakeChannels>
+HWY_FLATTEN void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coefficients k,
+                                   const Span span, const MakeChannels& make_channels) {
   const TagOf<T> d;
   const Activation<TagOf<T>> activation(p);
   const bool training = p.training;
-  const bool activated = p.activation != FBN_ACTIVATION_NONE;
-  const void* const side_input = RereadsSideInput(p) ? args.side_input : nullptr;
+  const void* const side_input =
+      kGate == Gate::kAny && RereadsSideInput(p) ? args.side_input : nullptr;
   const uint8_t* const mask = MaskIn(p, args.reserve);
-  MaskCursor cursor(p, span.begin);
   alignas(64) T scratch[5][kBlock];
   OutputBlocks<T> dx(args.dx, args.data_blend, span.streams, scratch[3]);
   OutputBlocks<T> dz(args.dz, args.data_blend, span.streams, scratch[4]);
-  for (int64_t start = span.begin; start < span.end; start += kBlock) {
-    const int64_t size = std::min(kBlock, span.end - start);
-    const T* x = InputBlock(args.x, start, size, scratch[0]);
-    const T* dy = InputBlock(args.dy, start, size, scratch[1]);
-    const T* side = InputBlock(side_input, start, size, scratch[2]);
-    const uint64_t positive = mask ? cursor.Read(mask, size) : 0;
-    dx.Open(start, size);
-    if (args.dz) dz.Open(start, size);
-    for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
-      const auto centered = hn::Sub(Load(x + i), channels.Get(k.mean));
-      const auto gain = channels.Get(k.gain);
-      auto g = Load(dy + i);
-      if (mask) {
-        g = hn::Mul(g, OnesAt(d, positive >> i));
-      } else if (activated) {
-        const auto normalized = hn::MulAdd(centered, gain, channels.Get(k.bias));
-        g = hn::Mul(g, activation.Slope(side ? hn::Add(normalized, Load(side + i)) : normalized));
-      }
-      const auto correction =
-          training ? hn::MulAdd(centered, channels.Get(k.slope), channels.Get(k.constant))
-                   : hn::Zero(d);
-      dx.Put(i, hn::MulAdd(g, gain, correction));
-      if (args.dz) dz.Put(i, g);
-    }
-    dx.Close(start, size);
-    if (args.dz) dz.Close(start, size);
-  }
+  ForEachBlock(
+      p, span, make_channels,
+      [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) HWY_ATTR {
+        const T* x = InputBlock(args.x, start, size, scratch[0]);
+        const T* dy = InputBlock(args.dy, start, size, scratch[1]);
+        const T* side = InputBlock(side_input, start, size, scratch[2]);
+        const uint64_t positive = kGate == Gate::kMask ? cursor.Read(mask, size) : 0;
+        dx.Open(start, size);
+        if (args.dz) dz.Open(start, size);
+        for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
+          const auto centered = hn::Sub(Load(x + i), channels.Get(k.mean));
+          const auto gain = channels.Get(k.gain);
+          auto g = Load(dy + i);
+          if (kGate == Gate::kMask) {
+            g = hn::Mul(g, OnesAt(d, positive >> i));
+          } else if (kGate != Gate::kNone) {
+            const auto normalized = hn::MulAdd(centered, gain, channels.Get(k.bias));
+            g = hn::Mul(g, activation.Slope(
+                               kGate, side ? hn::Add(normalized, Load(side + i)) : normalized));
+          }
+          const auto correction =
+              training ? hn::MulAdd(centered, channels.Get(k.slope), channels.Get(k.constant))
+                       : hn::Zero(d);
+          dx.Put(i, hn::MulAdd(g, gain, correction));
+          if (args.dz) dz.Put(i, g);
+        }
+        dx.Close(start, size);
+        if (args.dz) dz.Close(start, size);
+      });
   if (span.streams) hwy::FlushStream();
 }
 
 template <class T>
 void Normalize(const Problem& p, const ForwardArgs& args, const Coefficients& k, const Span& span) {
-  if (p.inner == 1)
-    return NormalizeSpan<T>(p, args, k, span, InterleavedChannels<T>(p, span.begin));
-  typename PlanarChannels<T>::LaneTable table;
-  NormalizeSpan<T>(p, args, k, span, PlanarChannels<T>(p, span.begin, table));
+  WithChannels<T>(p, [&](const auto& make_channels) HWY_ATTR {
+    WithGate(p,
+             [&](auto gate) HWY_ATTR { NormalizeSpan<T, gate>(p, args, k, span, make_channels); });
+  });
 }
 
 template <class T>
 void InputGradient(const Problem& p, const BackwardArgs& args, const Coefficients& k,
                    const Span& span) {
-  if (p.inner == 1) {
-    return InputGradientSpan<T>(p, args, k, span, InterleavedChannels<T>(p, span.begin));
-  }
-  typename PlanarChannels<T>::LaneTable table;
-  InputGradientSpan<T>(p, args, k, span, PlanarChannels<T>(p, span.begin, table));
+  WithChannels<T>(p, [&](const auto& make_channels) HWY_ATTR {
+    WithGate(p, [&](auto gate)
+                    HWY_ATTR { InputGradientSpan<T, gate>(p, args, k, span, make_channels); });
+  });
 }
 
 }  // namespace fbn::cpu::HWY_NAMESPACE

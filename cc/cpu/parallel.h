@@ -24,14 +24,14 @@ void ParallelFor(const fbn_thread_pool* pool, int64_t tasks, int64_t work, const
       [](void* closure) { (*static_cast<decltype(drain)*>(closure))(); }, &drain);
 }
 
-// Calls function(channel) for each channel, at a cost of about `work` elements each.
+inline constexpr int64_t kChannelsPerRun = 64;
+
+// Calls function(begin, end) to cover the channels, at a cost of about `work` elements each.
 template <class Function>
-void ForEachChannel(const fbn_thread_pool* pool, int64_t channels, int64_t work,
+void ForChannelRuns(const fbn_thread_pool* pool, int64_t channels, int64_t work,
                     const Function& function) {
-  constexpr int64_t kChannelsPerTask = 64;
-  ParallelFor(pool, CeilDiv(channels, kChannelsPerTask), channels * work, [&](int64_t task) {
-    const int64_t end = std::min(channels, (task + 1) * kChannelsPerTask);
-    for (int64_t channel = task * kChannelsPerTask; channel < end; ++channel) function(channel);
+  ParallelFor(pool, CeilDiv(channels, kChannelsPerRun), channels * work, [&](int64_t task) {
+    function(task * kChannelsPerRun, std::min(channels, (task + 1) * kChannelsPerRun));
   });
 }
 

@@ -13,10 +13,10 @@ namespace fbn::cpu {
 
 class Reduction {
  public:
-  // A task's sums and coefficients then fit the first-level cache.
-  static constexpr int64_t kMostColumns = 512;
+  // A task's sums and coefficients then fit the first-level cache, and its rows a page.
+  static constexpr int64_t kMostColumns = 1024;
 
-  explicit Reduction(const Problem& p) : p_(p), by_planes_(p.inner > kMostColumns) {
+  explicit Reduction(const Problem& p) : p_(p), by_planes_(p.inner > kLongestRun) {
     const int64_t inner = std::max<int64_t>(p.inner, 1);
     const int64_t width = p.channels * inner;
     const int64_t elements = Elements(p);
@@ -24,13 +24,13 @@ class Reduction {
       rows_ = ValuesPerChannel(p);
     } else {
       // Narrower groups make more tasks of a small tensor.
-      const int64_t columns = elements > kMostTasks * kTaskElements / 4 ? kMostColumns : 256;
+      const int64_t columns = TasksFor(elements) >= kAmpleTasks ? kMostColumns : 256;
       group_ = std::clamp<int64_t>(columns / inner, 1, p.channels);
       if (group_ == p.channels) fold_ = RowsToFold(width);
       rows_ = p.inner == 0 ? 0 : p.outer;
     }
     groups_ = CeilDiv(p.channels, group_);
-    const int64_t wanted = std::min(CeilDiv(elements, kTaskElements), kMostTasks) / groups_;
+    const int64_t wanted = TasksFor(elements) / groups_;
     const int64_t step = by_planes_ ? 16 * kPlaneColumns : 64 * fold_;
     part_rows_ = RoundUp(std::max<int64_t>(CeilDiv(rows_, std::max<int64_t>(wanted, 1)), 1), step);
     parts_ = CeilDiv(rows_, part_rows_);
@@ -45,21 +45,42 @@ class Reduction {
   //   Sums is MomentSums or GradientSums.
   template <class Summer>
   void Run(int64_t task, const PartialTable<double>& table, Summer& summer) const {
+    const int64_t run = by_planes_ ? kPlaneColumns : p_.inner;  // Columns in a row per channel.
+    if (run > 1 || fold_ > 1) return Run(task, table, summer, run, fold_);
+    // Wide rows have many channels to visit, and constants make that quick.
+    constexpr std::integral_constant<int64_t, 1> kOne;
+    Run(task, table, summer, kOne, kOne);
+  }
+
+ private:
+  static constexpr int64_t kPlaneColumns = 64;
+  static constexpr int64_t kLongestRun = 512;  // Longer planes are summed one by one.
+  static constexpr int64_t kAmpleTasks = 32;
+
+  // Each task starts its streams cold and visits each of its channels, so once there are enough to
+  // share out, they grow before they multiply.
+  static int64_t TasksFor(int64_t elements) {
+    const int64_t large = std::clamp<int64_t>(elements >> 19, kAmpleTasks, 128);
+    return std::min(CeilDiv<int64_t>(elements, 1 << 16), large);
+  }
+
+  template <class Summer, class Count>
+  void Run(int64_t task, const PartialTable<double>& table, Summer& summer, Count run,
+           Count fold) const {
     const int64_t part = task / groups_;
     const int64_t first = task % groups_ * group_;
     const int64_t channels = std::min(group_, p_.channels - first);
     const int64_t top = part * part_rows_;
     const int64_t rows = std::min(part_rows_, rows_ - top);
-    const int64_t run = by_planes_ ? kPlaneColumns : p_.inner;  // Columns in a row per channel.
     const int64_t width = channels * run;
 
     alignas(64) double pivots[kMostColumns];
     alignas(64) double firsts[kMostColumns];
     alignas(64) double seconds[kMostColumns];
-    const int64_t padded = RoundUp(width * fold_, kMostLanes);
+    const int64_t padded = RoundUp(width * fold, kMostLanes);
     for (double* sums : {pivots, firsts, seconds}) std::fill_n(sums, padded, 0.0);
     const auto each_run = [&](int64_t i, const auto& function) {
-      for (int64_t copy = 0; copy < fold_; ++copy) function(copy * width + i * run);
+      for (int64_t copy = 0; copy < fold; ++copy) function(copy * width + i * run);
     };
     for (int64_t i = 0; i < channels; ++i) {
       each_run(i, [&](int64_t column) {
@@ -87,8 +108,8 @@ class Reduction {
         size = std::min(p_.inner - row % p_.inner, top + rows - row);
         add_flat(IndexOf(row, first), size, kPlaneColumns);
       }
-    } else if (fold_ > 1) {
-      add_flat(IndexOf(top, 0), rows * width, fold_ * width);
+    } else if (fold > 1) {
+      add_flat(IndexOf(top, 0), rows * width, fold * width);
     } else {
       summer.Add(Matrix{IndexOf(top, first), rows, p_.channels * p_.inner, width}, sums);
     }
@@ -104,11 +125,6 @@ class Reduction {
     }
   }
 
- private:
-  static constexpr int64_t kPlaneColumns = 64;
-  static constexpr int64_t kTaskElements = 1 << 16;
-  static constexpr int64_t kMostTasks = 128;
-
   // How many narrow rows to read as one, to fill the vectors.
   static int64_t RowsToFold(int64_t width) {
     const int64_t aligning = kMostLanes / std::gcd(width, kMostLanes);
@@ -117,7 +133,8 @@ class Reduction {
   }
 
   // Four chains hide the latency of an addition.
-  static double Sum(const double* values, int64_t count) {
+  [[gnu::always_inline]] static double Sum(const double* values, int64_t count) {
+    if (count == 1) return *values;
     double sums[4] = {};
     int64_t i = 0;
     for (; i + 4 <= count; i += 4) {

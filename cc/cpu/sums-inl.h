@@ -1,6 +1,8 @@
 // Column sums of a matrix. A tile of a few rows is summed in Real, then added in float64.
 #pragma once
 
+#include <utility>
+
 #include "cc/cpu/activation-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -10,59 +12,68 @@ namespace fbn::cpu::HWY_NAMESPACE {
 // factor, which leaves the variance within about 2e-6.
 inline constexpr int64_t kTileRows = 16;
 
-// One vector of each row of a tile. Lanes past the matrix's last column read whatever follows,
-// except at the tensor's end, where the tile is copied first.
+// Some rows of a matrix, `spacing` rows apart, in one vector's columns.
+struct Tile {
+  int64_t top;
+  int64_t spacing;
+  int64_t column;
+};
+
+// Calls function(tile, its number of rows) to cover the matrix. The rows of a tile come from
+// different bands of the matrix: one core reads several streams faster than it reads one.
+template <class T, class Function>
+HWY_INLINE void ForEachTile(const Matrix& matrix, const Function& function) {
+  const int64_t band = matrix.rows / kTileRows;
+  for (int64_t top = 0; top < band; ++top) {
+    for (int64_t column = 0; column < matrix.columns; column += kLanes<T>) {
+      function(Tile{top, band, column}, std::integral_constant<int64_t, kTileRows>());
+    }
+  }
+  const int64_t rest = matrix.rows % kTileRows;
+  for (int64_t column = 0; rest > 0 && column < matrix.columns; column += kLanes<T>) {
+    function(Tile{band * kTileRows, 1, column}, rest);
+  }
+}
+
+// Lanes past the matrix's last column read whatever follows, except at the tensor's end, where the
+// tile is copied first.
 template <class T>
 class TileReader {
  public:
   TileReader(const Problem& p, const void* tensor, const Matrix& matrix)
       : tensor_(static_cast<const T*>(tensor)), elements_(Elements(p)), matrix_(matrix) {}
 
-  HWY_INLINE void Open(int64_t row, int64_t rows, int64_t column) {
-    const int64_t start = matrix_.start + row * matrix_.stride + column;
-    if (column == 0) {
-      ahead_ = start + kTileRows * matrix_.stride;
-      ahead_column_ = 0;
+  struct Rows {
+    HWY_INLINE VecOf<T> Next() {
+      const T* const row = at;
+      at += stride;
+      __builtin_prefetch(reinterpret_cast<const char*>(row) + kPrefetchBytes);
+      return Load(row);
     }
-    tile_ = tensor_ + start;
-    stride_ = matrix_.stride;
-    if (HWY_UNLIKELY(start + (rows - 1) * stride_ + kLanes<T> > elements_)) Copy(rows, column);
-    PrefetchNextTile();
-  }
 
-  HWY_INLINE VecOf<T> Row(int64_t row) const { return Load(tile_ + row * stride_); }
+    const T* at;
+    int64_t stride;
+  };
+
+  HWY_INLINE Rows Open(const Tile& tile, int64_t rows) {
+    const int64_t start = matrix_.start + tile.top * matrix_.stride + tile.column;
+    const Rows found{tensor_ + start, tile.spacing * matrix_.stride};
+    if (HWY_LIKELY(start + (rows - 1) * found.stride + kLanes<T> <= elements_)) return found;
+    return Copy(found, rows, std::min(kLanes<T>, matrix_.columns - tile.column));
+  }
 
  private:
-  HWY_NOINLINE void Copy(int64_t rows, int64_t column) {
+  HWY_NOINLINE Rows Copy(Rows from, int64_t rows, int64_t columns) {
     std::fill_n(copy_, rows * kLanes<T>, T{});
     for (int64_t row = 0; row < rows; ++row) {
-      std::copy_n(tile_ + row * stride_, std::min(kLanes<T>, matrix_.columns - column),
-                  copy_ + row * kLanes<T>);
+      std::copy_n(from.at + row * from.stride, columns, copy_ + row * kLanes<T>);
     }
-    tile_ = copy_;
-    stride_ = kLanes<T>;
-  }
-
-  // In memory order. The hardware's prefetcher loses track of a walk down the columns.
-  HWY_INLINE void PrefetchNextTile() {
-    constexpr int64_t kLine = 64 / sizeof(T);
-    for (int64_t i = 0; i < kTileRows * kLanes<T> / kLine; ++i) {
-      __builtin_prefetch(tensor_ + std::min(ahead_ + ahead_column_, elements_), 0, 2);
-      ahead_column_ += kLine;
-      if (ahead_column_ >= matrix_.columns) {
-        ahead_column_ = 0;
-        ahead_ += matrix_.stride;
-      }
-    }
+    return {copy_, kLanes<T>};
   }
 
   const T* tensor_;
   int64_t elements_;
   Matrix matrix_;
-  const T* tile_ = nullptr;
-  int64_t stride_ = 0;
-  int64_t ahead_ = 0;
-  int64_t ahead_column_ = 0;
   T copy_[kTileRows * kLanes<T>];
 };
 
@@ -112,21 +123,18 @@ template <class T>
 void AddMoments(const Problem& p, const void* x, const Matrix& matrix, const ColumnSums& sums) {
   const TagOf<T> d;
   TileReader<T> reader(p, x, matrix);
-  for (int64_t top = 0; top < matrix.rows; top += kTileRows) {
-    const int64_t rows = std::min(kTileRows, matrix.rows - top);
-    for (int64_t column = 0; column < matrix.columns; column += kLanes<T>) {
-      reader.Open(top, rows, column);
-      const auto shift = reader.Row(0);
-      auto sum = hn::Zero(d);
-      auto squares = hn::Zero(d);
-      for (int64_t row = 1; row < rows; ++row) {
-        const auto deviation = hn::Sub(reader.Row(row), shift);
-        sum = hn::Add(sum, deviation);
-        squares = hn::MulAdd(deviation, deviation, squares);
-      }
-      FlushMoments(rows, shift, sum, squares, sums, column);
+  ForEachTile<T>(matrix, [&](const Tile& tile, auto rows) HWY_ATTR {
+    auto values = reader.Open(tile, rows);
+    const auto shift = values.Next();
+    auto sum = hn::Zero(d);
+    auto squares = hn::Zero(d);
+    for (int64_t row = 1; row < rows; ++row) {
+      const auto deviation = hn::Sub(values.Next(), shift);
+      sum = hn::Add(sum, deviation);
+      squares = hn::MulAdd(deviation, deviation, squares);
     }
-  }
+    FlushMoments(rows, shift, sum, squares, sums, tile.column);
+  });
 }
 
 // The ReLU mask's bits for the vectors of a TileReader.
@@ -141,13 +149,14 @@ class TileMask {
         top_(matrix.start / matrix.stride),
         left_(matrix.start % matrix.stride) {}
 
-  HWY_INLINE void Open(int64_t row, int64_t column) {
-    first_bit_ = tiled_ ? TiledMaskBit(outer_, top_ + row, left_ + column)
-                        : (top_ + row) * stride_ + left_ + column;
+  HWY_INLINE void Open(const Tile& tile) {
+    bit_ = tiled_ ? TiledMaskBit(outer_, top_ + tile.top, left_ + tile.column)
+                  : (top_ + tile.top) * stride_ + left_ + tile.column;
+    bits_per_row_ = tile.spacing * stride_;
   }
 
-  HWY_INLINE uint32_t Row(int64_t row) const {
-    const int64_t bit = first_bit_ + row * stride_;
+  HWY_INLINE uint32_t Next() {
+    const int64_t bit = std::exchange(bit_, bit_ + bits_per_row_);
     const int64_t byte = std::min(bit >> 3, last_word_);
     uint32_t word = 0;
     std::memcpy(&word, mask_ + byte, sizeof(word));
@@ -162,7 +171,8 @@ class TileMask {
   int64_t stride_;
   int64_t top_;
   int64_t left_;
-  int64_t first_bit_ = 0;
+  int64_t bit_ = 0;
+  int64_t bits_per_row_ = 0;
 };
 
 template <class T>
@@ -171,40 +181,38 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
   using Real = RealOf<T>;
   const TagOf<T> d;
   const Activation<TagOf<T>> activation(p);
-  const bool masked = KeepsMask(p);
-  const bool activated = p.activation != FBN_ACTIVATION_NONE;
-  const bool adds = RereadsSideInput(p);
   TileReader<T> x(p, args.x, matrix);
   TileReader<T> dy(p, args.dy, matrix);
   TileReader<T> side(p, args.side_input, matrix);
   TileMask mask(p, args.reserve, matrix);
-  for (int64_t top = 0; top < matrix.rows; top += kTileRows) {
-    const int64_t rows = std::min(kTileRows, matrix.rows - top);
-    for (int64_t column = 0; column < matrix.columns; column += kLanes<T>) {
-      x.Open(top, rows, column);
-      dy.Open(top, rows, column);
-      if (adds) side.Open(top, rows, column);
-      if (masked) mask.Open(top, column);
-      const auto mean = Load(static_cast<const Real*>(columns.mean) + column);
-      const auto gain = Load(static_cast<const Real*>(columns.gain) + column);
-      const auto bias = Load(static_cast<const Real*>(columns.bias) + column);
+  WithGate(p, [&](auto gate) HWY_ATTR {
+    const bool adds = gate == Gate::kAny && RereadsSideInput(p);
+    ForEachTile<T>(matrix, [&](const Tile& tile, int64_t rows) HWY_ATTR {
+      auto xs = x.Open(tile, rows);
+      auto dys = dy.Open(tile, rows);
+      auto sides = adds ? side.Open(tile, rows) : xs;
+      if (gate == Gate::kMask) mask.Open(tile);
+      const auto mean = Load(static_cast<const Real*>(columns.mean) + tile.column);
+      const auto gain = Load(static_cast<const Real*>(columns.gain) + tile.column);
+      const auto bias = Load(static_cast<const Real*>(columns.bias) + tile.column);
       auto sum = hn::Zero(d);
       auto products = hn::Zero(d);
       for (int64_t row = 0; row < rows; ++row) {
-        const auto centered = hn::Sub(x.Row(row), mean);
-        auto g = dy.Row(row);
-        if (masked) {
-          g = hn::Mul(g, OnesAt(d, mask.Row(row)));
-        } else if (activated) {
+        const auto centered = hn::Sub(xs.Next(), mean);
+        auto g = dys.Next();
+        if (gate == Gate::kMask) {
+          g = hn::Mul(g, OnesAt(d, mask.Next()));
+        } else if (gate != Gate::kNone) {
           const auto normalized = hn::MulAdd(centered, gain, bias);
-          g = hn::Mul(g, activation.Slope(adds ? hn::Add(normalized, side.Row(row)) : normalized));
+          g = hn::Mul(
+              g, activation.Slope(gate, adds ? hn::Add(normalized, sides.Next()) : normalized));
         }
         sum = hn::Add(sum, g);
         products = hn::MulAdd(g, centered, products);
       }
-      FlushSums(sum, products, sums, column);
-    }
-  }
+      FlushSums(sum, products, sums, tile.column);
+    });
+  });
 }
 
 }  // namespace fbn::cpu::HWY_NAMESPACE

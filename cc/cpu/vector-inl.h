@@ -27,6 +27,9 @@ using VecOf = hn::Vec<TagOf<T>>;
 template <class T>
 inline constexpr int64_t kLanes = HWY_LANES(RealOf<T>);
 
+// From the second-level cache to the first. The hardware fetches the rest of the way.
+inline constexpr size_t kPrefetchBytes = 256;
+
 template <class T>
 HWY_INLINE VecOf<T> Load(const T* from) {
   const TagOf<T> d;

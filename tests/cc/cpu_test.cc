@@ -53,7 +53,7 @@ void SizesAroundEveryWidth() {
 
 void SameBitsOnAnyThreads() {
   for (const auto& [outer, channels, inner] :
-       {std::array{3000, 3, 30}, {700, 576, 1}, {3, 5, 20001}}) {
+       {std::array{3000, 3, 30}, {400, 1088, 1}, {3, 5, 20001}}) {
     const Problem p =
         MakeProblem(outer, channels, inner, FBN_FLOAT32, FBN_ACTIVATION_RELU, true, true);
     const Outcome alone = ExpectRight(cpu::GetBackend(), p, {});
