@@ -9,15 +9,15 @@ namespace fbn::cpu::HWY_NAMESPACE {
 
 // Arguments come by value, or every vector store would make the compiler load them again.
 template <class T, Gate kGate, class MakeChannels>
-HWY_FLATTEN void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients k,
-                               const Span span, const MakeChannels& make_channels) {
+void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients k, const Span span,
+                   const MakeChannels& make_channels) {
   const TagOf<T> d;
   const Activation<TagOf<T>> activation(p);
   uint8_t* const mask = MaskIn(p, args.reserve);
   alignas(64) T scratch[3][kBlock];
   OutputBlocks<T> y(args.y, args.blend, span.streams, scratch[2]);
   ForEachBlock(p, span, make_channels,
-               [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) HWY_ATTR {
+               [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) FBN_LOOP_BODY {
                  const T* x = InputBlock(args.x, start, size, scratch[0]);
                  const T* side = InputBlock(kGate == Gate::kRelu ? nullptr : args.side_input, start,
                                             size, scratch[1]);
@@ -38,8 +38,8 @@ HWY_FLATTEN void NormalizeSpan(const Problem& p, const ForwardArgs args, const C
 }
 
 template <class T, Gate kGate, class MakeChannels>
-HWY_FLATTEN void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coefficients k,
-                                   const Span span, const MakeChannels& make_channels) {
+void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coefficients k,
+                       const Span span, const MakeChannels& make_channels) {
   const TagOf<T> d;
   const Activation<TagOf<T>> activation(p);
   const bool training = p.training;
@@ -51,7 +51,7 @@ HWY_FLATTEN void InputGradientSpan(const Problem& p, const BackwardArgs args, co
   OutputBlocks<T> dz(args.dz, args.data_blend, span.streams, scratch[4]);
   ForEachBlock(
       p, span, make_channels,
-      [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) HWY_ATTR {
+      [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) FBN_LOOP_BODY {
         const T* x = InputBlock(args.x, start, size, scratch[0]);
         const T* dy = InputBlock(args.dy, start, size, scratch[1]);
         const T* side = InputBlock(side_input, start, size, scratch[2]);

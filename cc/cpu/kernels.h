@@ -23,13 +23,20 @@ struct Coefficients {
 
 // A piece of a tensor, counted in elements.
 struct Matrix {
+  // Where a column's sums and coefficients are.
+  constexpr int64_t EntryOf(int64_t column) const {
+    if (column < wrapped) return column % kMostLanes;
+    return wrapped > 0 ? column - wrapped + kMostLanes : column;
+  }
+
   int64_t start;
   int64_t rows;
   int64_t stride;
   int64_t columns;
+  int64_t wrapped = 0;  // This many columns, a multiple of kMostLanes, share the first entries.
 };
 
-// One entry per column of a Matrix, rounded up to kMostLanes; the extra ones collect garbage.
+// A Matrix's entries, rounded up to kMostLanes; the extra ones collect garbage.
 struct ColumnSums {
   const double* pivot;  // Moments only.
   double* first;
@@ -45,7 +52,7 @@ struct Span {
 
 struct Kernels {
   double (*element)(const void* tensor, int64_t index);
-  // Each adds to `sums`, as MomentSums and GradientSums do. `columns` is indexed by column.
+  // Each adds to `sums`, as MomentSums and GradientSums do. `columns` is indexed by entry.
   void (*add_moments)(const Problem& p, const void* x, const Matrix& matrix,
                       const ColumnSums& sums);
   void (*add_gradient_sums)(const Problem& p, const BackwardArgs& args, const Coefficients& columns,

@@ -1,6 +1,6 @@
 // Cuts the per-channel sums into tasks, by shape alone, so that any number of threads gives the
-// same bits. A task takes one group of channels and one part of their values, as matrices whose
-// columns each belong to one channel.
+// same bits. A piece takes one group of channels and one part of their values, as matrices whose
+// columns each belong to one channel. A task is a run of pieces.
 #pragma once
 
 #include <algorithm>
@@ -13,15 +13,20 @@ namespace fbn::cpu {
 
 class Reduction {
  public:
-  // A task's sums and coefficients then fit the first-level cache, and its rows a page.
+  // A piece's sums and coefficients then fit the first-level cache, and its rows a page.
   static constexpr int64_t kMostColumns = 1024;
 
-  explicit Reduction(const Problem& p) : p_(p), by_planes_(p.inner > kLongestRun) {
+  explicit Reduction(const Problem& p)
+      : p_(p),
+        by_samples_(p.outer >= kSamples && p.inner >= 128 && p.inner < 1 << 14),
+        by_planes_(!by_samples_ && p.inner > kLongestRun) {
     const int64_t inner = std::max<int64_t>(p.inner, 1);
     const int64_t width = p.channels * inner;
     const int64_t elements = Elements(p);
     if (by_planes_) {
       rows_ = ValuesPerChannel(p);
+    } else if (by_samples_) {
+      rows_ = p.outer;
     } else {
       // Narrower groups make more tasks of a small tensor.
       const int64_t columns = TasksFor(elements) >= kAmpleTasks ? kMostColumns : 256;
@@ -30,14 +35,14 @@ class Reduction {
       rows_ = p.inner == 0 ? 0 : p.outer;
     }
     groups_ = CeilDiv(p.channels, group_);
-    const int64_t wanted = TasksFor(elements) / groups_;
-    const int64_t step = by_planes_ ? 16 * kPlaneColumns : 64 * fold_;
-    part_rows_ = RoundUp(std::max<int64_t>(CeilDiv(rows_, std::max<int64_t>(wanted, 1)), 1), step);
+    const int64_t wanted = std::max<int64_t>(TasksFor(elements) / groups_, by_samples_ ? 8 : 1);
+    const int64_t step = by_planes_ ? 16 * kPlaneColumns : (by_samples_ ? kSamples : 64 * fold_);
+    part_rows_ = RoundUp(std::max<int64_t>(CeilDiv(rows_, wanted), 1), step);
     parts_ = CeilDiv(rows_, part_rows_);
   }
 
   int64_t parts() const { return parts_; }
-  int64_t tasks() const { return parts_ * groups_; }
+  int64_t tasks() const { return std::min(parts_ * groups_, 2 * TasksFor(Elements(p_))); }
 
   // Runs one task. `summer` has three members:
   //   Prepare(channel, index of a value of it, first column, columns) returns the pivot;
@@ -45,16 +50,23 @@ class Reduction {
   //   Sums is MomentSums or GradientSums.
   template <class Summer>
   void Run(int64_t task, const PartialTable<double>& table, Summer& summer) const {
-    const int64_t run = by_planes_ ? kPlaneColumns : p_.inner;  // Columns in a row per channel.
-    if (run > 1 || fold_ > 1) return Run(task, table, summer, run, fold_);
-    // Wide rows have many channels to visit, and constants make that quick.
-    constexpr std::integral_constant<int64_t, 1> kOne;
-    Run(task, table, summer, kOne, kOne);
+    int64_t run = by_planes_ ? kPlaneColumns : p_.inner;  // Entries in a row per channel.
+    if (by_samples_) run = kMostLanes + p_.inner % kMostLanes;
+    const int64_t pieces = parts_ * groups_;
+    const int64_t end = (task + 1) * pieces / tasks();
+    for (int64_t piece = task * pieces / tasks(); piece < end; ++piece) {
+      // Wide rows have many channels to visit, and constants make that quick.
+      constexpr std::integral_constant<int64_t, 1> kOne;
+      run == 1 && fold_ == 1 ? RunPiece(piece, table, summer, kOne, kOne)
+                             : RunPiece(piece, table, summer, run, fold_);
+    }
   }
 
  private:
   static constexpr int64_t kPlaneColumns = 64;
   static constexpr int64_t kLongestRun = 512;  // Longer planes are summed one by one.
+  // Each is a stream, which goes on in the next piece.
+  static constexpr int64_t kSamples = 16;
   static constexpr int64_t kAmpleTasks = 32;
 
   // Each task starts its streams cold and visits each of its channels, so once there are enough to
@@ -65,10 +77,10 @@ class Reduction {
   }
 
   template <class Summer, class Count>
-  void Run(int64_t task, const PartialTable<double>& table, Summer& summer, Count run,
-           Count fold) const {
-    const int64_t part = task / groups_;
-    const int64_t first = task % groups_ * group_;
+  void RunPiece(int64_t piece, const PartialTable<double>& table, Summer& summer, Count run,
+                Count fold) const {
+    const int64_t part = piece / groups_;
+    const int64_t first = piece % groups_ * group_;
     const int64_t channels = std::min(group_, p_.channels - first);
     const int64_t top = part * part_rows_;
     const int64_t rows = std::min(part_rows_, rows_ - top);
@@ -108,6 +120,10 @@ class Reduction {
         size = std::min(p_.inner - row % p_.inner, top + rows - row);
         add_flat(IndexOf(row, first), size, kPlaneColumns);
       }
+    } else if (by_samples_) {
+      summer.Add(Matrix{IndexOf(top, first), rows, p_.channels * p_.inner, p_.inner,
+                        p_.inner / kMostLanes * kMostLanes},
+                 sums);
     } else if (fold > 1) {
       add_flat(IndexOf(top, 0), rows * width, fold * width);
     } else {
@@ -150,8 +166,9 @@ class Reduction {
   }
 
   const Problem& p_;
+  bool by_samples_;    // Whether a row is one plane, whose columns wrap around.
   bool by_planes_;     // Whether a row is one value of a channel, and not one step of `outer`.
-  int64_t group_ = 1;  // Channels per task.
+  int64_t group_ = 1;  // Channels per piece.
   int64_t fold_ = 1;
   int64_t rows_;
   int64_t groups_;

@@ -123,7 +123,7 @@ template <class T>
 void AddMoments(const Problem& p, const void* x, const Matrix& matrix, const ColumnSums& sums) {
   const TagOf<T> d;
   TileReader<T> reader(p, x, matrix);
-  ForEachTile<T>(matrix, [&](const Tile& tile, auto rows) HWY_ATTR {
+  ForEachTile<T>(matrix, [&](const Tile& tile, auto rows) FBN_LOOP_BODY {
     auto values = reader.Open(tile, rows);
     const auto shift = values.Next();
     auto sum = hn::Zero(d);
@@ -133,7 +133,7 @@ void AddMoments(const Problem& p, const void* x, const Matrix& matrix, const Col
       sum = hn::Add(sum, deviation);
       squares = hn::MulAdd(deviation, deviation, squares);
     }
-    FlushMoments(rows, shift, sum, squares, sums, tile.column);
+    FlushMoments(rows, shift, sum, squares, sums, matrix.EntryOf(tile.column));
   });
 }
 
@@ -187,14 +187,15 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
   TileMask mask(p, args.reserve, matrix);
   WithGate(p, [&](auto gate) HWY_ATTR {
     const bool adds = gate == Gate::kAny && RereadsSideInput(p);
-    ForEachTile<T>(matrix, [&](const Tile& tile, int64_t rows) HWY_ATTR {
+    ForEachTile<T>(matrix, [&](const Tile& tile, int64_t rows) FBN_LOOP_BODY {
       auto xs = x.Open(tile, rows);
       auto dys = dy.Open(tile, rows);
       auto sides = adds ? side.Open(tile, rows) : xs;
       if (gate == Gate::kMask) mask.Open(tile);
-      const auto mean = Load(static_cast<const Real*>(columns.mean) + tile.column);
-      const auto gain = Load(static_cast<const Real*>(columns.gain) + tile.column);
-      const auto bias = Load(static_cast<const Real*>(columns.bias) + tile.column);
+      const int64_t entry = matrix.EntryOf(tile.column);
+      const auto mean = Load(static_cast<const Real*>(columns.mean) + entry);
+      const auto gain = Load(static_cast<const Real*>(columns.gain) + entry);
+      const auto bias = Load(static_cast<const Real*>(columns.bias) + entry);
       auto sum = hn::Zero(d);
       auto products = hn::Zero(d);
       for (int64_t row = 0; row < rows; ++row) {
@@ -210,7 +211,7 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
         sum = hn::Add(sum, g);
         products = hn::MulAdd(g, centered, products);
       }
-      FlushSums(sum, products, sums, tile.column);
+      FlushSums(sum, products, sums, entry);
     });
   });
 }

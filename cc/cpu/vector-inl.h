@@ -13,6 +13,9 @@
 // After highway.h.
 #include "hwy/contrib/math/math-inl.h"
 
+// For a lambda. Were it called, all that it captures would pass through memory.
+#define FBN_LOOP_BODY HWY_ATTR __attribute__((always_inline))
+
 HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
 

@@ -40,6 +40,8 @@ void SizesAroundEveryWidth() {
     std::mt19937 random(0);  // NOLINT(cert-msc51-cpp,bugprone-random-generator-seed)
     const auto below = [&](size_t count) { return static_cast<int>(random() % count); };
     const auto size = [&] { return kSizes[below(kSizes.size())]; };
+    for (const int inner : {128, 135, 141})  // Summed across samples.
+      ExpectRight(backend, MakeProblem(19, 2, inner, below(4), 1, true, true), {});
     for (int trials = 0; trials < 600;) {
       const Problem p = MakeProblem(size(), size(), below(2) ? 1 : size(), below(4),
                                     below(2) ? 1 : below(6), below(2), below(4));
@@ -53,7 +55,7 @@ void SizesAroundEveryWidth() {
 
 void SameBitsOnAnyThreads() {
   for (const auto& [outer, channels, inner] :
-       {std::array{3000, 3, 30}, {400, 1088, 1}, {3, 5, 20001}}) {
+       {std::array{3000, 3, 30}, {400, 1088, 1}, {3, 5, 20001}, {37, 21, 301}}) {
     const Problem p =
         MakeProblem(outer, channels, inner, FBN_FLOAT32, FBN_ACTIVATION_RELU, true, true);
     const Outcome alone = ExpectRight(cpu::GetBackend(), p, {});
