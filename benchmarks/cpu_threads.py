@@ -1,6 +1,6 @@
 """How `cpu` scales on ResNet-50's sites, through the C API: `python -m benchmarks.cpu_threads`.
 
-Each row is the total of `benchbn time --threads=N resnet50`.
+Each row is what `benchbn time --threads=N resnet50` totals, from fewer runs.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,8 @@ def main(_: Sequence[str]) -> None:
         for index, device in enumerate(devices):
             for step in steps:
                 step.device = device
-            seconds[index] += timing.time_steps(device, steps).total * site.repeats
+            for calls in ([s.forward for s in steps], [s.backward for s in steps]):
+                seconds[index] += timing.seconds_per_call(device, calls, 3) * site.repeats
     print(f"{whole.description}\nthreads      ms  speed-up  floor, ms")
     for device, total in zip(devices, seconds, strict=True):
         floor = traffic / timing.stream_rate(device)

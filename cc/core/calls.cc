@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cc/core/arena.h"
+#include "cc/core/reserve.h"
 #include "cc/core/validation.h"
 
 namespace fbn {
@@ -14,11 +15,13 @@ struct Recomputed {
     Arena arena(workspace);
     mean = arena.Take<char>(VectorBytes(p));
     inv_variance = arena.Take<char>(VectorBytes(p));
+    residuals = arena.Take<char>(ResidualBytes(p));
     bytes = arena.bytes();
   }
 
   void* mean;
   void* inv_variance;
+  void* residuals;
   size_t bytes;
 };
 
@@ -46,10 +49,7 @@ Status BackwardFromScratch(const Backend& backend, const Problem& p, BackwardArg
   args.saved_inv_variance = forward.saved_inv_variance = saved.inv_variance;
   if (backend.IsNative() && !args.reserve) {
     // Without a mask, the reserve is the residuals alone.
-    Arena arena(on.workspace);
-    args.reserve = forward.reserve = arena.Take<double>(p.channels);
-    on.workspace = static_cast<char*>(on.workspace) + arena.bytes();
-    on.workspace_bytes -= arena.bytes();
+    args.reserve = forward.reserve = saved.residuals;
   }
   FBN_TRY(backend.Forward(p, forward, on));
   return backend.Backward(p, args, on);
@@ -62,9 +62,7 @@ Status QuerySizes(const Backend& backend, const Problem& p, fbn_context* context
   if (p.channels == 0) return {};
   FBN_TRY(backend.QuerySizes(p, context, sizes));
   if (p.training) {
-    Arena residuals;
-    residuals.Take<double>(p.channels);
-    sizes->backward_workspace = Recomputed(p, nullptr).bytes + residuals.bytes() +
+    sizes->backward_workspace = Recomputed(p, nullptr).bytes +
                                 std::max(sizes->forward_workspace, sizes->backward_workspace);
   }
   return {};

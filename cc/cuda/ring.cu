@@ -13,6 +13,7 @@ namespace {
 template <class Tile, class Pass>
 class SliceChannels {
   static constexpr bool kBackward = kIsBackward<typename Pass::Args>;
+  static constexpr Coefficient kPivot = kSlope;  // A row that forward leaves free.
   using T = typename Tile::T;
   using Crew = Team<kRingThreads>;
 
@@ -40,8 +41,7 @@ class SliceChannels {
       exchange_.Send(first_ + Crew::Channel(), message_);
     }
     if constexpr (!kBackward) {
-      // Until the mean takes its place.
-      if (Crew::Member() == 0) coefficients_.values[kMean][Crew::Channel()] = pivot_;
+      if (Crew::Member() == 0) coefficients_.values[kPivot][Crew::Channel()] = pivot_;
       __syncthreads();
     }
   }
@@ -55,7 +55,7 @@ class SliceChannels {
     const bool leads = Exists(merged_) && exchange_.Merger() == 0;
     if (leads) {
       const auto count = static_cast<double>(static_cast<int>(ValuesPerChannel(p_)));
-      const SumsOf<kBackward> total{coefficients_.values[kMean][merged_], count, message_.first,
+      const SumsOf<kBackward> total{coefficients_.values[kPivot][merged_], count, message_.first,
                                     message_.second};
       const Resolved resolved = channel_.Resolve(p_, total.Finish());
       if (plan_.delegates) {

@@ -196,12 +196,8 @@ class VarianceKernel : public OpKernel {
   using OpKernel::OpKernel;
 
   void Compute(OpKernelContext* c) override {
-    for (int i = 1; i < c->num_inputs(); ++i) {
-      OP_REQUIRES(c, c->input(i).dims() == 0,
-                  absl::InvalidArgumentError(
-                      absl::StrCat(i == 1 ? "epsilon" : "sample_size", " has shape ",
-                                   c->input(i).shape().DebugString(), ": give a scalar")));
-    }
+    OP_REQUIRES_OK(
+        c, CheckConversionInputs(c->num_inputs(), [&](int i) { return c->input(i).shape(); }));
     const Tensor& input = c->input(0);
     Tensor* output = nullptr;
     OP_REQUIRES_OK(c, c->forward_input_or_allocate_output({0}, 0, input.shape(), &output));

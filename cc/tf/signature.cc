@@ -72,6 +72,16 @@ absl::Status FindChannelAxes(const std::vector<int64_t>& axis, int rank, int* fi
                  ": give one or more adjacent axes of x, in order");
 }
 
+absl::Status CheckConversionInputs(int inputs, const Attributes::ShapeOf& shape_of) {
+  for (int i = 1; i < inputs; ++i) {
+    if (shape_of(i).dims() == 0) continue;
+    return absl::InvalidArgumentError(absl::StrCat(i == 1 ? "epsilon" : "sample_size",
+                                                   " has shape ", shape_of(i).DebugString(),
+                                                   ": give a scalar"));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ToStatus(fbn_status status) {
   using Code = absl::StatusCode;
   constexpr std::array<Code, 5> kCodes = {Code::kOk, Code::kInvalidArgument, Code::kUnimplemented,

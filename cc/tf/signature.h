@@ -76,6 +76,9 @@ class Attributes {
 // `axis` must be adjacent axes in order. `first` is counted from 0.
 absl::Status FindChannelAxes(const std::vector<int64_t>& axis, int rank, int* first);
 
+// The variance conversions' inputs after the first must be scalars.
+absl::Status CheckConversionInputs(int inputs, const Attributes::ShapeOf& shape_of);
+
 // With the message of this thread's last failed call.
 absl::Status ToStatus(fbn_status status);
 

@@ -237,12 +237,8 @@ class XlaVarianceKernel : public XlaOpKernel {
   using XlaOpKernel::XlaOpKernel;
 
   void Compile(XlaOpKernelContext* c) override {
-    for (int i = 1; i < c->num_inputs(); ++i) {
-      OP_REQUIRES(c, c->InputShape(i).dims() == 0,
-                  absl::InvalidArgumentError(
-                      absl::StrCat(i == 1 ? "epsilon" : "sample_size", " has shape ",
-                                   c->InputShape(i).DebugString(), ": give a scalar")));
-    }
+    OP_REQUIRES_OK(c,
+                   CheckConversionInputs(c->num_inputs(), [&](int i) { return c->InputShape(i); }));
     const auto wide = [&](int input) { return xla::ConvertElementType(c->Input(input), xla::F64); };
     const XlaOp v = wide(0);
     const XlaOp zero = Like(v, 0);

@@ -35,9 +35,10 @@ def fuse(model: Any, keep: Iterable[str] = ()) -> Any:
     check_model(model)
     fusion = Fusion(model, [keep] if isinstance(keep, str) else list(keep or ()))
     fused = fusion.run(model)
-    _LOG.info("%s", fusion.report())
+    report = fusion.report()
+    _LOG.info("%s", report)
     if not fusion.norms:
-        warnings.warn(f"Nothing was fused. {fusion.report()}", stacklevel=2)
+        warnings.warn(f"Nothing was fused. {report}", stacklevel=2)
     return fused
 
 

@@ -62,7 +62,9 @@ class Rewriter(abc.ABC):
                 map(self.changes, graph.descendants(operation))
             ):
                 self._copy(operation)
-        return self._replacements.get(key, operation)
+            else:
+                self._replacements[key] = operation
+        return self._replacements[key]
 
     def call_again(self, call: Call, translate: Translate) -> Any:
         return self.replace(call.operation)(*translate(call.args), **translate(call.kwargs))
