@@ -1,13 +1,15 @@
 """Whole training steps under XLA, through JAX: `python -m benchmarks.gpu_models [NETWORK...]`.
 
-Batch 128, float16 compute, float32 weights, SGD with momentum.
+Batch 128, float16 compute, float32 weights, SGD with momentum. Each step runs in a process of its own.
 """
 
 import functools
 import math
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
@@ -136,7 +138,8 @@ def _compile(network: str, norm: str) -> tuple[Any, Any]:
     return jax.jit(step, donate_argnums=0).lower(state, images).compile(), state
 
 
-def _measure(step: Any, state: Any) -> tuple[float, str]:
+def _measure(network: str, norm: str) -> tuple[float, str]:
+    step, state = _compile(network, norm)
     images = jnp.asarray(np.random.default_rng(0).normal(size=(_BATCH, 224, 224, 3)), "float16")
     state, first = step(jax.device_put(state), images)
     times = []
@@ -148,17 +151,20 @@ def _measure(step: Any, state: Any) -> tuple[float, str]:
         times.append((time.perf_counter() - start) * 100)
     memory = step.memory_analysis()
     peak = (memory.temp_size_in_bytes + memory.argument_size_in_bytes) / 1e6
-    return statistics.median(times[1:]), f"{peak:7.0f} MB  loss {first:.3f} to {value:.3f}"
+    return statistics.median(
+        times[1:]
+    ), f"{peak:7.0f} MB  loss {first:.3f} to {value:.3f}  {jax.devices()[0].device_kind}"
 
 
 def main(argv: Sequence[str]) -> None:
     if unknown := set(argv[1:]) - set(NETWORKS):
         raise app.UsageError(f"No network {min(unknown)}: use {', '.join(NETWORKS)}.")
-    print(f"{jax.devices()[0].device_kind}; JAX {jax.__version__}")
+    print(f"JAX {jax.__version__}")
     for network in argv[1:] or NETWORKS:
         times = {}
         for norm in _NORMS:
-            times[norm], details = _measure(*_compile(network, norm))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                times[norm], details = process.submit(_measure, network, norm).result()
             ratio = f"{times['stock'] / times[norm]:5.2f}x stock"
             print(f"{network:16}{norm:9}{times[norm]:7.2f} ms {ratio} {details}", flush=True)
 

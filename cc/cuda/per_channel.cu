@@ -1,8 +1,8 @@
 // The kernels that work on vectors, and not on tensors.
 #include "cc/core/channel.h"
-#include "cc/cuda/block_sums.cuh"
 #include "cc/cuda/for_each.cuh"
 #include "cc/cuda/launch.h"
+#include "cc/cuda/sums.cuh"
 
 namespace fbn::cuda {
 namespace {

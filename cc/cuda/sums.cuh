@@ -1,0 +1,53 @@
+// What the layouts' sums have in common. See block_sums.cuh.
+#pragma once
+
+#include <limits>
+
+#include "cc/core/partials.h"
+#include "cc/cuda/tiles.cuh"
+
+namespace fbn::cuda {
+
+// The adjacent threads that finish one channel of a slice.
+template <int kThreads>
+struct Team {
+  static constexpr int kSize = kThreads / kMostWidth;
+
+  static FBN_DEVICE int Channel() { return threadIdx.x / kSize; }
+  static FBN_DEVICE int Member() { return threadIdx.x % kSize; }
+};
+
+template <bool kBackward>
+using SumsOf = std::conditional_t<kBackward, GradientSums, MomentSums>;
+
+// The lanes' sums have one pivot.
+template <int kLanes, class Sums>
+FBN_DEVICE void AddAcrossLanes(Sums& sums) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    sums.count += __shfl_xor_sync(kAllLanes, sums.count, distance);
+    sums.first += __shfl_xor_sync(kAllLanes, sums.first, distance);
+    sums.second += __shfl_xor_sync(kAllLanes, sums.second, distance);
+  }
+}
+
+// Moments are shifted by one of the first stretch's values. If that is an outlier, rounding errors
+// grow by this factor, until NextShift moves it.
+template <class T, bool kBackward>
+inline constexpr int kValuesInFirstStretch = kBackward || sizeof(T) == 2 ? 256 : 32;
+
+// Moves a shift that lay three deviations from a stretch's mean most of the way there. The move has
+// four bits, so that sums of values with few bits stay exact.
+template <class Real>
+FBN_DEVICE Real NextShift(Real shift, Real sum, Real squares, int count) {
+  using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+  Real move = sum * __fdividef(1, count);
+  const bool misled = move * sum > static_cast<Real>(0.9) * squares;
+  Bits bits;
+  memcpy(&bits, &move, sizeof(bits));
+  bits &= ~Bits{0} << (std::numeric_limits<Real>::digits - 4);
+  memcpy(&move, &bits, sizeof(bits));
+  return misled ? shift + move : shift;
+}
+
+}  // namespace fbn::cuda
