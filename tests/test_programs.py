@@ -41,6 +41,10 @@ def test_two_workers():
     assert first == second > 0.6
 
 
+def test_benchmarks_need_a_device():
+    assert "name one device, cpu or gpu" in run_module("benchmarks", "tpu", status=1)
+
+
 def test_self_test_and_log():
     printed = run_module("tf_fused_bn", FUSED_BN_LOG="1")
     assert "built against" in printed and "CPU:0 auto float16 XLA: ok" in printed

@@ -24,12 +24,25 @@ OBJECTS = {
     for type in types
 } | {"per_channel": ("per_channel.cu", [])}
 
+# Needs no CUDA.
+cc_library(
+    name = "plans",
+    srcs = glob(["*plan.cc"]),
+    hdrs = glob(["*plan.h"]),
+    visibility = ["//tests/cc:__pkg__"],
+    deps = ["//cc/core"],
+)
+
 cc_library(
     name = "headers",
-    hdrs = glob(["*.h"]),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["*plan.h"],
+    ),
     textual_hdrs = glob(["*.cuh"]),
     visibility = ["//cc/cudnn:__pkg__"],
     deps = [
+        ":plans",
         "//cc/core",
         "@cuda//:runtime",
     ],
@@ -47,7 +60,10 @@ cc_library(
 
 cc_library(
     name = "cuda",
-    srcs = glob(["*.cc"]) + OBJECTS.keys(),
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["*plan.cc"],
+    ) + OBJECTS.keys(),
     visibility = [
         "//cc/api:__pkg__",
         "//cc/cudnn:__pkg__",

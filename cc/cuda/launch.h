@@ -3,6 +3,7 @@
 
 #include "cc/core/partials.h"
 #include "cc/core/variance.h"
+#include "cc/cuda/device.h"
 #include "cc/cuda/ring_plan.h"
 
 namespace fbn::cuda {

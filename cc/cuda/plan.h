@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "cc/core/problem.h"
-#include "cc/cuda/device.h"
 
 namespace fbn::cuda {
 
@@ -20,6 +19,15 @@ inline constexpr int kVectorBytes = 16;
 inline constexpr int kLineLanes = 8;  // The vectors in a cache line.
 // Keeps the index of a unit within its part below 2^31.
 inline constexpr int64_t kMostChunk = int64_t{1} << 30;
+
+// What launch sizes are chosen from.
+struct Device {
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most that one block can have.
+  int l2_bytes = 0;
+  bool runs_ring = false;       // Has cooperative launch, and our code for it has cp.async.
+  bool launches_early = false;  // A cooperative launch may overlap the kernel before.
+};
 
 // Divides numbers below 2^31 by a multiply and a shift.
 struct Divisor {

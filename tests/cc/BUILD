@@ -40,3 +40,12 @@ cc_test(
         "//cc/cudnn:logic",
     ],
 )
+
+cc_test(
+    name = "ring_plan_test",
+    srcs = ["ring_plan_test.cc"],
+    deps = [
+        ":support",
+        "//cc/cuda:plans",
+    ],
+)
