@@ -13,7 +13,7 @@ def _row(label: str) -> list[str]:
 
 
 def main() -> None:
-    cpu_rows = ("Floor", "Ours", "tf_keras with oneDNN", "PyTorch", "Keras 3 under XLA", "Keras 3")
+    cpu_rows = ("Floor", "Ours", "tf_keras with oneDNN", "Keras 3 under XLA", "PyTorch", "Keras 3")
     floor, peer, ours = _row("float16")[:3]
     panels = {
         "H100, float16, batch 128": {"Floor": floor, "Ours": ours, "cuDNN Ex": peer},

@@ -1,6 +1,7 @@
 // The GPU's plans are host code, so what the kernel assumes of them is tested without a GPU.
 #include "cc/cuda/ring_plan.h"
 
+#include <array>
 #include <random>
 
 #include "tests/cc/expect.h"
