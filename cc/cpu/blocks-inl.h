@@ -1,8 +1,6 @@
 // Walks a tensor as one flat array, whatever its shape, so that every vector is full.
 #pragma once
 
-#include <optional>
-
 #include "cc/cpu/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -12,6 +10,7 @@ namespace fbn::cpu::HWY_NAMESPACE {
 template <class T>
 class InterleavedChannels {
  public:
+  InterleavedChannels() = default;
   InterleavedChannels(const Problem& p, int64_t begin)
       : channels_(p.channels), step_(kLanes<T> % p.channels), channel_(begin % p.channels) {}
 
@@ -49,6 +48,7 @@ class PlanarChannels {
     }
   }
 
+  PlanarChannels() = default;
   PlanarChannels(const Problem& p, int64_t begin, const LaneTable& table)
       : table_(table),
         channels_(p.channels),
@@ -94,6 +94,7 @@ HWY_INLINE void WithChannels(const Problem& p, const Function& function) {
 // Follows the place in the ReLU mask of consecutive blocks.
 class MaskCursor {
  public:
+  MaskCursor() = default;
   MaskCursor(const Problem& p, int64_t begin)
       : tiles_(MaskIsTiled(p) ? p.channels / kBlock : 1),
         outer_(p.outer),
@@ -148,15 +149,15 @@ HWY_INLINE void ForEachBlock(const Problem& p, const Span& span, const MakeChann
   };
   // An odd number of blocks, so that the streams do not reach the ends of pages together.
   const int64_t length = (CeilDiv(span.end - span.begin, kStreams * kBlock) | 1) * kBlock;
-  std::optional<Stream> streams[kStreams];
+  Stream streams[kStreams] = {};
   for (int64_t i = 0, start = span.begin; start < span.end; ++i, start += length) {
     streams[i] = Stream{make_channels(start), MaskCursor(p, start)};
   }
   for (int64_t turn = span.begin; turn < span.begin + length; turn += kBlock) {
     for (int64_t i = 0, start = turn; start < span.end; ++i, start += length) {
-      Stream stream = *streams[i];  // A copy stays in registers.
+      Stream stream = streams[i];  // A copy stays in registers.
       function(start, std::min(kBlock, span.end - start), stream.channels, stream.cursor);
-      *streams[i] = stream;
+      streams[i] = stream;
     }
   }
 }
