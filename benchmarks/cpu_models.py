@@ -3,16 +3,15 @@
 keras.applications' networks at 224 x 224 in float32, with SGD. Each runs in a process of its own.
 """
 
-import os
 import resource
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
 
 import numpy as np
 from absl import app, flags
+
+from benchmarks import common
 
 _ONE = flags.DEFINE_list("one", None, "A network and a variant: times them in this process.")
 _BATCH = flags.DEFINE_integer("batch", 32, "Images per step.", 1)
@@ -40,13 +39,10 @@ def _seconds_per_step(network: str, variant: str) -> float:
 
 
 def _spawn(network: str, variant: str) -> list[float]:
-    command = [sys.executable, "-m", "benchmarks.cpu_models", f"--one={network},{variant}"]
-    command += [f"--batch={_BATCH.value}", f"--steps={_STEPS.value}"]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{network}, {variant} failed:\n{done.stderr}")
-    return [float(word) for word in done.stdout.split()[-2:]]
+    settings = [f"--batch={_BATCH.value}", f"--steps={_STEPS.value}"]
+    return common.run_without_gpu(
+        ["benchmarks.cpu_models", f"--one={network},{variant}", *settings], {}
+    )
 
 
 def main(_: Sequence[str]) -> None:

@@ -5,9 +5,6 @@ Needs tf_keras and PyTorch.
 """
 
 import dataclasses
-import os
-import subprocess
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +14,7 @@ from absl import app, flags
 from benchbn import problems, timing
 from benchbn.memory import Device
 from benchbn.problems import Problem
+from benchmarks import common
 
 _ONE = flags.DEFINE_string("one", None, "Times this row alone, in this process.")
 _ROWS = flags.DEFINE_list("rows", None, "Times only these rows, and ours.")
@@ -85,8 +83,7 @@ def _tensorflow_step(row: str, site: Problem, arrays: list[Any]) -> timing.Work:
 
 def _seconds(row: str, site: Problem, runs: int) -> float:
     site = dataclasses.replace(site, **_VARIANTS.get(row, {}))
-    sizes = (site.channels, *site.image) if site.layout == "nchw" else (*site.image, site.channels)
-    x = np.random.default_rng(0).standard_normal((site.batch, *sizes), "float32")
+    x = np.random.default_rng(0).standard_normal(common.tensor_shape(site), "float32")
     arrays = [x, x[::-1].copy(), np.roll(x, 1)]
     step = _torch_step(site, arrays) if row == "torch" else _tensorflow_step(row, site, arrays)
     step()
@@ -95,12 +92,7 @@ def _seconds(row: str, site: Problem, runs: int) -> float:
 
 def _spawn(row: str, heap: dict[str, str]) -> list[float]:
     legacy = {"TF_USE_LEGACY_KERAS": str(int(row == "tf_keras")), "TF_ENABLE_ONEDNN_OPTS": "1"}
-    environment = {**os.environ, **heap, **legacy, "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "benchmarks.cpu_sites", f"--one={row}"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{row} failed:\n{done.stderr}")
-    return [float(word) for word in done.stdout.split()[-2:]]
+    return common.run_without_gpu(["benchmarks.cpu_sites", f"--one={row}"], heap | legacy)
 
 
 def main(_: Sequence[str]) -> None:

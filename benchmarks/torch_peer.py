@@ -15,8 +15,8 @@ from typing import Any
 
 from benchbn import timing
 from benchbn.problems import Problem
+from benchmarks import common
 
-_DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
 _ACTIVATIONS = {"hard_silu": "hardswish"}
 
 
@@ -41,9 +41,8 @@ def _step(problem: Problem) -> timing.Work:
 
     def tensor(learns: bool) -> Any:
         last = problem.layout == "nhwc"
-        sizes = (*problem.image, problem.channels) if last else (problem.channels, *problem.image)
-        dtype = getattr(torch, _DTYPES[problem.dtype])
-        values = torch.randn(problem.batch, *sizes, dtype=dtype, device="cuda")
+        dtype = getattr(torch, common.DTYPES[problem.dtype])
+        values = torch.randn(common.tensor_shape(problem), dtype=dtype, device="cuda")
         return (values.movedim(-1, 1) if last else values).requires_grad_(learns)
 
     x, side, dy = tensor(problem.training), tensor(problem.training), tensor(False)

@@ -10,9 +10,7 @@ import jax.numpy as jnp
 
 from benchbn import timing
 from benchbn.problems import Problem
-from benchmarks import jax_binding
-
-_DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
+from benchmarks import common, jax_binding
 
 
 def _seconds(function: Callable[[], Any], calls: int) -> float:
@@ -29,8 +27,7 @@ def _seconds(function: Callable[[], Any], calls: int) -> float:
 def prepare(problem: Problem) -> Callable[[], timing.Timing]:
     """Compiles, which threads can do side by side. Returns what measures."""
     last = problem.layout == "nhwc"
-    sizes = (*problem.image, problem.channels) if last else (problem.channels, *problem.image)
-    tensor = jax.ShapeDtypeStruct((problem.batch, *sizes), _DTYPES[problem.dtype])
+    tensor = jax.ShapeDtypeStruct(common.tensor_shape(problem), common.DTYPES[problem.dtype])
     vector = jax.ShapeDtypeStruct((problem.channels,), "float32")
     copies = timing.copies_to_defeat_cache(problem)
     shapes = [

@@ -30,11 +30,7 @@ class PlaneSums {
 
   FBN_DEVICE void Add(const Values& u, const Values& v) {
     count_ += kVector;
-    FBN_UNROLLED(i, kVector) {
-      const Real term = kBackward ? u[i] : u[i] - shift_;
-      first_ += term;
-      second_ = fma(term, kBackward ? v[i] : term, second_);
-    }
+    FBN_UNROLLED(i, kVector) AddTerms<kBackward>(u[i], v[i], shift_, first_, second_);
   }
 
   FBN_DEVICE void Flush(bool /*is_last*/) {
@@ -111,11 +107,7 @@ class ShortPlaneSums {
 
   FBN_DEVICE void Add(const Values& u, const Values& v) {
     ++steps_;
-    FBN_UNROLLED(i, kVector) {
-      const Real term = kBackward ? u[i] : u[i] - shift_[i];
-      first_[i] += term;
-      second_[i] = fma(term, kBackward ? v[i] : term, second_[i]);
-    }
+    FBN_UNROLLED(i, kVector) AddTerms<kBackward>(u[i], v[i], shift_[i], first_[i], second_[i]);
   }
 
   FBN_DEVICE void Flush(bool /*is_last*/) {

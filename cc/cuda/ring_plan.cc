@@ -28,11 +28,11 @@ class RingModel {
     RingPlan plan{t, groups, slots_};
     plan.shared_bytes = (slots_ + shape_.side_slots) * slot_bytes_;
     plan.launches_early = device_.launches_early;
-    plan.l2_pairs = PairsInL2(plan);
-    plan.streams = Reread(t) > 4 * plan.l2_pairs;
-    if (plan.streams) plan.l2_pairs = Pairs(t);
+    const int in_l2 = PairsInL2(plan);
+    plan.streams = Reread(t) > 4 * in_l2;
+    plan.l2_pairs = plan.streams ? Pairs(t) : in_l2;
     // A prefetch would only evict what is to be read again.
-    const bool l2_is_full = Reread(t) > PairsInL2(plan) && shape_.side_slots == 0;
+    const bool l2_is_full = Reread(t) > in_l2 && shape_.side_slots == 0;
     plan.prefetched = l2_is_full ? 0 : kPrefetched / shape_.inputs;
 
     int mergers = kRingThreads / kMostWidth;

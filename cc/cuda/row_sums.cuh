@@ -36,14 +36,9 @@ class RowSums {
     if (!kBackward) FBN_UNROLLED(i, kVector) shift_[i] = FromFirstRow(x[i]);
   }
 
-  // Adds u and u * v; for moments, both are x.
   FBN_DEVICE void Add(const Values& u, const Values& v) {
     ++count_;
-    FBN_UNROLLED(i, kVector) {
-      const Real term = kBackward ? u[i] : u[i] - shift_[i];
-      first_[i] += term;
-      second_[i] = fma(term, kBackward ? v[i] : term, second_[i]);
-    }
+    FBN_UNROLLED(i, kVector) AddTerms<kBackward>(u[i], v[i], shift_[i], first_[i], second_[i]);
   }
 
   FBN_DEVICE void Flush(bool is_last) {

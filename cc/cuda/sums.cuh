@@ -31,6 +31,15 @@ FBN_DEVICE void AddAcrossLanes(Sums& sums) {
   }
 }
 
+// Adds u and u * v; for moments, both are x, less the shift.
+template <bool kBackward, class Real>
+FBN_DEVICE void AddTerms(const Real& u, const Real& v, const Real& shift, Real& first,
+                         Real& second) {
+  const Real term = kBackward ? u : u - shift;
+  first += term;
+  second = fma(term, kBackward ? v : term, second);
+}
+
 // Moments are shifted by one of the first stretch's values. If that is an outlier, rounding errors
 // grow by this factor, until NextShift moves it.
 template <class T, bool kBackward>
