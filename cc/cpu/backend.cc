@@ -56,7 +56,11 @@ template <class Real>
 class Call {
  public:
   Call(const KernelTable& table, const Problem& p, const Execution& on)
-      : kernels_(table[p.dtype]), p_(p), pool_(on.pool), reduction_(p), arena_(on.workspace) {
+      : kernels_(table[p.dtype]),
+        p_(p),
+        pool_(on.pool),
+        reduction_(p, kernels_.many_streams),
+        arena_(on.workspace) {
     partials_ = {arena_.Take<double>(reduction_.parts() * 3 * p.channels), reduction_.parts(),
                  p.channels};
     for (void** values : {&k_.mean, &k_.gain, &k_.bias, &k_.slope, &k_.constant}) {

@@ -142,7 +142,7 @@ class MaskCursor {
 template <class MakeChannels, class Function>
 HWY_INLINE void ForEachBlock(const Problem& p, const Span& span, const MakeChannels& make_channels,
                              const Function& function) {
-  constexpr int64_t kStreams = 8;
+  constexpr int64_t kStreams = kManyStreams ? 8 : 1;
   struct Stream {
     decltype(make_channels(0)) channels;
     MaskCursor cursor;

@@ -8,7 +8,8 @@ namespace fbn::cpu::HWY_NAMESPACE {
 
 template <class T>
 constexpr Kernels KernelsFor() {
-  return {&Element<T>, &AddMoments<T>, &AddGradientSums<T>, &Normalize<T>, &InputGradient<T>};
+  return {kManyStreams,        &Element<T>,   &AddMoments<T>,
+          &AddGradientSums<T>, &Normalize<T>, &InputGradient<T>};
 }
 
 extern const KernelTable kKernels = {KernelsFor<float>(), KernelsFor<hwy::float16_t>(),

@@ -34,6 +34,7 @@ struct Matrix {
   int64_t stride;
   int64_t columns;
   int64_t wrapped = 0;  // This many columns, a multiple of kMostLanes, share the first entries.
+  int64_t next = 0;     // The start of a like matrix that is read after this one: only a hint.
 };
 
 // A Matrix's entries, rounded up to kMostLanes; the extra ones collect garbage.
@@ -51,6 +52,7 @@ struct Span {
 };
 
 struct Kernels {
+  bool many_streams;  // Whether they would rather read many places in turn than one in order.
   double (*element)(const void* tensor, int64_t index);
   // Each adds to `sums`, as MomentSums and GradientSums do. `columns` is indexed by entry.
   void (*add_moments)(const Problem& p, const void* x, const Matrix& matrix,

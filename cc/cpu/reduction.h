@@ -16,9 +16,10 @@ class Reduction {
   // A piece's sums and coefficients then fit the first-level cache, and its rows a page.
   static constexpr int64_t kMostColumns = 1024;
 
-  explicit Reduction(const Problem& p)
+  Reduction(const Problem& p, bool many_streams)
       : p_(p),
-        by_samples_(p.outer >= kSamples && p.inner >= 128 && p.inner < 1 << 14),
+        by_samples_(p.outer >= kSamples && p.inner >= 128 &&
+                    p.inner < (many_streams ? 1 << 14 : 1 << 10)),
         by_planes_(!by_samples_ && p.inner > kLongestRun) {
     const int64_t inner = std::max<int64_t>(p.inner, 1);
     const int64_t width = p.channels * inner;
@@ -101,16 +102,18 @@ class Reduction {
       });
     }
 
+    const int64_t next_piece =
+        IndexOf((piece + 1) / groups_ * part_rows_, (piece + 1) % groups_ * group_);
     const ColumnSums sums{pivots, firsts, seconds};
-    const auto add_flat = [&](int64_t start, int64_t size, int64_t columns) {
-      summer.Add(Matrix{start, size / columns, columns, columns}, sums);
+    const auto add_flat = [&](int64_t start, int64_t size, int64_t columns, int64_t next) {
+      summer.Add(Matrix{start, size / columns, columns, columns, 0, next}, sums);
       if (const int64_t rest = size % columns) {
         // Here the columns that collect garbage are in use.
         const int64_t spoiled = RoundUp(rest, kMostLanes) - rest;
         double saved[2][kMostLanes];
         std::copy_n(firsts + rest, spoiled, saved[0]);
         std::copy_n(seconds + rest, spoiled, saved[1]);
-        summer.Add(Matrix{start + size - rest, 1, columns, rest}, sums);
+        summer.Add(Matrix{start + size - rest, 1, columns, rest, 0, next}, sums);
         std::copy_n(saved[0], spoiled, firsts + rest);
         std::copy_n(saved[1], spoiled, seconds + rest);
       }
@@ -118,16 +121,18 @@ class Reduction {
     if (by_planes_) {
       for (int64_t row = top, size = 0; row < top + rows; row += size) {
         size = std::min(p_.inner - row % p_.inner, top + rows - row);
-        add_flat(IndexOf(row, first), size, kPlaneColumns);
+        add_flat(IndexOf(row, first), size, kPlaneColumns,
+                 row + size < top + rows ? IndexOf(row + size, first) : next_piece);
       }
     } else if (by_samples_) {
       summer.Add(Matrix{IndexOf(top, first), rows, p_.channels * p_.inner, p_.inner,
-                        p_.inner / kMostLanes * kMostLanes},
+                        p_.inner / kMostLanes * kMostLanes, next_piece},
                  sums);
     } else if (fold > 1) {
-      add_flat(IndexOf(top, 0), rows * width, fold * width);
+      add_flat(IndexOf(top, 0), rows * width, fold * width, next_piece);
     } else {
-      summer.Add(Matrix{IndexOf(top, first), rows, p_.channels * p_.inner, width}, sums);
+      summer.Add(Matrix{IndexOf(top, first), rows, p_.channels * p_.inner, width, 0, next_piece},
+                 sums);
     }
 
     const auto count = static_cast<double>(by_planes_ ? rows : rows * p_.inner);

@@ -12,28 +12,63 @@ namespace fbn::cpu::HWY_NAMESPACE {
 // factor, which leaves the variance within about 2e-6.
 inline constexpr int64_t kTileRows = 16;
 
-// Some rows of a matrix, `spacing` rows apart, in one vector's columns.
+// A tile's width: 64 bytes of Real, so that a cache line need not stay while other rows are read.
+template <class T>
+inline constexpr int64_t kTileColumns = 64 / sizeof(RealOf<T>);
+template <class T>
+inline constexpr int kTileVectors = kTileColumns<T> / kLanes<T>;
+
+// Some rows of a matrix, `spacing` rows apart, in kTileColumns columns.
 struct Tile {
   int64_t top;
   int64_t spacing;
   int64_t column;
 };
 
-// Calls function(tile, its number of rows) to cover the matrix. The rows of a tile come from
-// different bands of the matrix: one core reads several streams faster than it reads one.
+// Calls function(tile, its number of rows) to cover the matrix. For kManyStreams, the rows of a
+// tile come from different bands of the matrix.
 template <class T, class Function>
 HWY_INLINE void ForEachTile(const Matrix& matrix, const Function& function) {
   const int64_t band = matrix.rows / kTileRows;
   for (int64_t top = 0; top < band; ++top) {
-    for (int64_t column = 0; column < matrix.columns; column += kLanes<T>) {
-      function(Tile{top, band, column}, std::integral_constant<int64_t, kTileRows>());
+    for (int64_t column = 0; column < matrix.columns; column += kTileColumns<T>) {
+      function(kManyStreams ? Tile{top, band, column} : Tile{top * kTileRows, 1, column},
+               std::integral_constant<int64_t, kTileRows>());
     }
   }
   const int64_t rest = matrix.rows % kTileRows;
-  for (int64_t column = 0; rest > 0 && column < matrix.columns; column += kLanes<T>) {
+  for (int64_t column = 0; rest > 0 && column < matrix.columns; column += kTileColumns<T>) {
     function(Tile{band * kTileRows, 1, column}, rest);
   }
 }
+
+// Tiles cut across rows, which the hardware cannot follow. Without kManyStreams, this goes through
+// the rows below them in the order of memory and at their pace, so that memory sees one stream.
+template <class T>
+class Lookahead {
+ public:
+  explicit Lookahead(const Matrix& matrix)
+      : matrix_(matrix), rows_left_(std::max<int64_t>(matrix.rows - kTileRows, 0)) {
+    Enter(matrix.start + kTileRows * matrix.stride);
+  }
+
+  // The element to fetch while a row of a tile is summed.
+  HWY_INLINE int64_t Next() {
+    if (HWY_UNLIKELY(at_ >= end_)) Enter(end_ - matrix_.columns + matrix_.stride);
+    return std::exchange(at_, at_ + kTileColumns<T>);
+  }
+
+ private:
+  HWY_INLINE void Enter(int64_t row_start) {
+    at_ = rows_left_-- == 0 ? matrix_.next : row_start;
+    end_ = at_ + matrix_.columns;
+  }
+
+  const Matrix& matrix_;
+  int64_t rows_left_;
+  int64_t at_;
+  int64_t end_;
+};
 
 // Lanes past the matrix's last column read whatever follows, except at the tensor's end, where the
 // tile is copied first.
@@ -44,38 +79,52 @@ class TileReader {
       : tensor_(static_cast<const T*>(tensor)), elements_(Elements(p)), matrix_(matrix) {}
 
   struct Rows {
-    HWY_INLINE VecOf<T> Next() {
+    // `ahead` is from a Lookahead.
+    HWY_INLINE const T* Next(int64_t ahead) {
       const T* const row = at;
       at += stride;
-      __builtin_prefetch(reinterpret_cast<const char*>(row) + kPrefetchBytes);
-      return Load(row);
+      if constexpr (kManyStreams) {
+        __builtin_prefetch(reinterpret_cast<const char*>(row) + kPrefetchBytes);
+      } else {
+        __builtin_prefetch(tensor + ahead);
+      }
+      return row;
     }
 
     const T* at;
     int64_t stride;
+    const T* tensor;
   };
 
   HWY_INLINE Rows Open(const Tile& tile, int64_t rows) {
     const int64_t start = matrix_.start + tile.top * matrix_.stride + tile.column;
-    const Rows found{tensor_ + start, tile.spacing * matrix_.stride};
-    if (HWY_LIKELY(start + (rows - 1) * found.stride + kLanes<T> <= elements_)) return found;
-    return Copy(found, rows, std::min(kLanes<T>, matrix_.columns - tile.column));
+    const int64_t stride = tile.spacing * matrix_.stride;
+    if (HWY_LIKELY(start + (rows - 1) * stride + kTileColumns<T> <= elements_))
+      return {tensor_ + start, stride, tensor_};
+    Copy(tensor_ + start, stride, rows, std::min(kTileColumns<T>, matrix_.columns - tile.column));
+    return {copy_, kTileColumns<T>, tensor_};
   }
 
  private:
-  HWY_NOINLINE Rows Copy(Rows from, int64_t rows, int64_t columns) {
-    std::fill_n(copy_, rows * kLanes<T>, T{});
+  HWY_NOINLINE void Copy(const T* from, int64_t stride, int64_t rows, int64_t columns) {
+    std::fill_n(copy_, rows * kTileColumns<T>, T{});
     for (int64_t row = 0; row < rows; ++row) {
-      std::copy_n(from.at + row * from.stride, columns, copy_ + row * kLanes<T>);
+      std::copy_n(from + row * stride, columns, copy_ + row * kTileColumns<T>);
     }
-    return {copy_, kLanes<T>};
   }
 
   const T* tensor_;
   int64_t elements_;
   Matrix matrix_;
-  T copy_[kTileRows * kLanes<T>];
+  T copy_[kTileRows * kTileColumns<T>];
 };
+
+// Calls function(index, its first column) for each vector of a tile's row, unrolled.
+template <class T, class Function>
+HWY_INLINE void ForEachVector(const Function& function) {
+#pragma GCC unroll 4
+  for (int i = 0; i < kTileVectors<T>; ++i) function(i, i * kLanes<T>);
+}
 
 using Wide = hn::ScalableTag<double>;
 
@@ -123,17 +172,26 @@ template <class T>
 void AddMoments(const Problem& p, const void* x, const Matrix& matrix, const ColumnSums& sums) {
   const TagOf<T> d;
   TileReader<T> reader(p, x, matrix);
+  Lookahead<T> lookahead(matrix);
   ForEachTile<T>(matrix, [&](const Tile& tile, auto rows) FBN_LOOP_BODY {
     auto values = reader.Open(tile, rows);
-    const auto shift = values.Next();
-    auto sum = hn::Zero(d);
-    auto squares = hn::Zero(d);
+    VecOf<T> shift[kTileVectors<T>], sum[kTileVectors<T>], squares[kTileVectors<T>];
+    const T* const first = values.Next(lookahead.Next());
+    ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
+      shift[i] = Load(first + at);
+      sum[i] = squares[i] = hn::Zero(d);
+    });
     for (int64_t row = 1; row < rows; ++row) {
-      const auto deviation = hn::Sub(values.Next(), shift);
-      sum = hn::Add(sum, deviation);
-      squares = hn::MulAdd(deviation, deviation, squares);
+      const T* const next = values.Next(lookahead.Next());
+      ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
+        const auto deviation = hn::Sub(Load(next + at), shift[i]);
+        sum[i] = hn::Add(sum[i], deviation);
+        squares[i] = hn::MulAdd(deviation, deviation, squares[i]);
+      });
     }
-    FlushMoments(rows, shift, sum, squares, sums, matrix.EntryOf(tile.column));
+    ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
+      FlushMoments(rows, shift[i], sum[i], squares[i], sums, matrix.EntryOf(tile.column) + at);
+    });
   });
 }
 
@@ -186,6 +244,7 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
   TileReader<T> side(p, args.side_input, matrix);
   TileMask mask(p, args.reserve, matrix);
   WithGate(p, [&](auto gate) HWY_ATTR {
+    Lookahead<T> lookahead(matrix);
     const bool adds = gate == Gate::kAny && RereadsSideInput(p);
     ForEachTile<T>(matrix, [&](const Tile& tile, int64_t rows) FBN_LOOP_BODY {
       auto xs = x.Open(tile, rows);
@@ -193,25 +252,36 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
       auto sides = adds ? side.Open(tile, rows) : xs;
       if (gate == Gate::kMask) mask.Open(tile);
       const int64_t entry = matrix.EntryOf(tile.column);
-      const auto mean = Load(static_cast<const Real*>(columns.mean) + entry);
-      const auto gain = Load(static_cast<const Real*>(columns.gain) + entry);
-      const auto bias = Load(static_cast<const Real*>(columns.bias) + entry);
-      auto sum = hn::Zero(d);
-      auto products = hn::Zero(d);
+      VecOf<T> mean[kTileVectors<T>], gain[kTileVectors<T>], bias[kTileVectors<T>];
+      VecOf<T> sum[kTileVectors<T>], products[kTileVectors<T>];
+      ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
+        mean[i] = Load(static_cast<const Real*>(columns.mean) + entry + at);
+        gain[i] = Load(static_cast<const Real*>(columns.gain) + entry + at);
+        bias[i] = Load(static_cast<const Real*>(columns.bias) + entry + at);
+        sum[i] = products[i] = hn::Zero(d);
+      });
       for (int64_t row = 0; row < rows; ++row) {
-        const auto centered = hn::Sub(xs.Next(), mean);
-        auto g = dys.Next();
-        if (gate == Gate::kMask) {
-          g = hn::Mul(g, OnesAt(d, mask.Next()));
-        } else if (gate != Gate::kNone) {
-          const auto normalized = hn::MulAdd(centered, gain, bias);
-          g = hn::Mul(
-              g, activation.Slope(gate, adds ? hn::Add(normalized, sides.Next()) : normalized));
-        }
-        sum = hn::Add(sum, g);
-        products = hn::MulAdd(g, centered, products);
+        const int64_t ahead = lookahead.Next();
+        const T* const x_row = xs.Next(ahead);
+        const T* const dy_row = dys.Next(ahead);
+        const T* const side_row = adds ? sides.Next(ahead) : nullptr;
+        const uint32_t positive = gate == Gate::kMask ? mask.Next() : 0;
+        ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
+          const auto centered = hn::Sub(Load(x_row + at), mean[i]);
+          auto g = Load(dy_row + at);
+          if (gate == Gate::kMask) {
+            g = hn::Mul(g, OnesAt(d, positive >> at));
+          } else if (gate != Gate::kNone) {
+            const auto normalized = hn::MulAdd(centered, gain[i], bias[i]);
+            g = hn::Mul(g, activation.Slope(
+                               gate, adds ? hn::Add(normalized, Load(side_row + at)) : normalized));
+          }
+          sum[i] = hn::Add(sum[i], g);
+          products[i] = hn::MulAdd(g, centered, products[i]);
+        });
       }
-      FlushSums(sum, products, sums, entry);
+      ForEachVector<T>([&](int i, int64_t at)
+                           FBN_LOOP_BODY { FlushSums(sum[i], products[i], sums, entry + at); });
     });
   });
 }

@@ -30,8 +30,12 @@ using VecOf = hn::Vec<TagOf<T>>;
 template <class T>
 inline constexpr int64_t kLanes = HWY_LANES(RealOf<T>);
 
-// From the second-level cache to the first. The hardware fetches the rest of the way.
-inline constexpr size_t kPrefetchBytes = 256;
+// A core of a Xeon reads many streams faster than it reads one. A core of an EPYC is the opposite,
+// and so may be any whose caches have fewer ways than there are streams.
+inline constexpr bool kManyStreams = HWY_TARGET == HWY_AVX3;
+
+// How far along a stream to fetch.
+inline constexpr size_t kPrefetchBytes = kManyStreams ? 256 : 1024;
 
 template <class T>
 HWY_INLINE VecOf<T> Load(const T* from) {
