@@ -7,7 +7,8 @@ HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
 
 // How the activation acts. The common ways get loops of their own.
-enum class Gate { kNone, kRelu, kMask, kAny };
+// kRelu and kSilu have no side input; kMask is ReLU with one, in training.
+enum class Gate { kNone, kRelu, kSilu, kMask, kAny };
 
 // Calls function(the problem's Gate, as a constant).
 template <class Function>
@@ -17,6 +18,8 @@ HWY_INLINE void WithGate(const Problem& p, const Function& function) {
   if (KeepsMask(p)) return function(std::integral_constant<Gate, Gate::kMask>());
   if (p.activation == FBN_ACTIVATION_RELU && !p.has_side_input)
     return function(std::integral_constant<Gate, Gate::kRelu>());
+  if (p.activation == FBN_ACTIVATION_SILU && !p.has_side_input)
+    return function(std::integral_constant<Gate, Gate::kSilu>());
   function(std::integral_constant<Gate, Gate::kAny>());
 }
 
@@ -32,8 +35,8 @@ class Activation {
 
   HWY_INLINE V Value(Gate gate, V v) const {
     if (gate == Gate::kNone) return v;
-    if (gate != Gate::kAny || kind_ == FBN_ACTIVATION_RELU) return Relu(v);
-    switch (kind_) {
+    if (Kind(gate) == FBN_ACTIVATION_RELU) return Relu(v);
+    switch (Kind(gate)) {
       case FBN_ACTIVATION_RELU6:
         return Relu6(v);
       case FBN_ACTIVATION_LEAKY_RELU:
@@ -47,9 +50,8 @@ class Activation {
 
   // Not for Gate::kNone, whose callers need no `v`.
   HWY_INLINE V Slope(Gate gate, V v) const {
-    if (gate != Gate::kAny || kind_ == FBN_ACTIVATION_RELU)
-      return hn::IfThenElseZero(hn::Gt(v, All(0)), All(1));
-    switch (kind_) {
+    if (Kind(gate) == FBN_ACTIVATION_RELU) return hn::IfThenElseZero(hn::Gt(v, All(0)), All(1));
+    switch (Kind(gate)) {
       case FBN_ACTIVATION_RELU6:
         return hn::IfThenElseZero(hn::And(hn::Gt(v, All(0)), hn::Lt(v, All(6))), All(1));
       case FBN_ACTIVATION_LEAKY_RELU:
@@ -66,6 +68,12 @@ class Activation {
   }
 
  private:
+  // A constant, unless the gate is kAny.
+  HWY_INLINE int32_t Kind(Gate gate) const {
+    if (gate == Gate::kAny) return kind_;
+    return gate == Gate::kSilu ? FBN_ACTIVATION_SILU : FBN_ACTIVATION_RELU;
+  }
+
   static HWY_INLINE V All(double value) { return hn::Set(D(), static_cast<Real>(value)); }
 
   // Min and Max would drop NaN on some targets.
@@ -77,10 +85,35 @@ class Activation {
   }
 
   static HWY_INLINE V Sigmoid(V v) {
-    const V limit = All(sizeof(Real) == 4 ? 80 : 700);  // Keeps Exp normal.
-    const V exponential = hn::Exp(D(), hn::Clamp(hn::Neg(v), hn::Neg(limit), limit));
-    return hn::IfThenZeroElse(hn::Lt(v, hn::Neg(limit)),
-                              hn::Div(All(1), hn::Add(All(1), exponential)));
+    if constexpr (sizeof(Real) == 4) {
+      return hn::Div(All(1), OnePlusExpOfMinus(v));
+    } else {
+      const V limit = All(700);  // Keeps Exp normal.
+      const V exponential = hn::Exp(D(), hn::Clamp(hn::Neg(v), hn::Neg(limit), limit));
+      return hn::IfThenZeroElse(hn::Lt(v, hn::Neg(limit)),
+                                hn::Div(All(1), hn::Add(All(1), exponential)));
+    }
+  }
+
+  // For float, and much shorter than Exp, which also serves results too small to matter here.
+  // With -v = n ln 2 + r and a whole n, this is 1 + 2^n e^r.
+  static HWY_INLINE V OnePlusExpOfMinus(V v) {
+    constexpr double kLn2 = 0.6931471805599453;
+    constexpr double kShortLn2 = 0x1.62ep-1;  // Its products with n are exact.
+    // Adding this rounds to a whole number, and leaves its biased exponent in the lowest bits.
+    const V rounder = All(0x1.8p23 + 127);
+    v = hn::Clamp(v, All(-128 * kLn2), All(80));  // 2^128 comes out as infinity.
+    const V rounded = hn::NegMulAdd(v, All(1 / kLn2), rounder);
+    const V n = hn::Sub(rounded, rounder);
+    const V r = hn::NegMulAdd(n, All(kLn2 - kShortLn2), hn::NegMulSub(n, All(kShortLn2), v));
+    const V power =
+        hn::BitCast(D(), hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>(), rounded)));
+    // A minimax fit, within 4e-9 of e^r.
+    const V square = hn::Mul(r, r);
+    V sum = hn::MulAdd(square, All(0.001381454), hn::MulAdd(r, All(0.008368745), All(0.04166839)));
+    sum = hn::MulAdd(square, sum, hn::MulAdd(r, All(0.16666521), All(0.49999994)));
+    sum = hn::MulAdd(square, sum, hn::Add(r, All(1)));
+    return hn::MulAdd(sum, power, All(1));
   }
 
   int32_t kind_;

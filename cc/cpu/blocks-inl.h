@@ -138,7 +138,7 @@ class MaskCursor {
 };
 
 // Calls function(start, size, channels, cursor) for each block of the span; it advances the last
-// two. Several streams take turns, since one core reads them faster than it reads one.
+// two. For kManyStreams, several parts of the span take turns.
 template <class MakeChannels, class Function>
 HWY_INLINE void ForEachBlock(const Problem& p, const Span& span, const MakeChannels& make_channels,
                              const Function& function) {

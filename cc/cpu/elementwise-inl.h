@@ -13,14 +13,15 @@ void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients 
                    const MakeChannels& make_channels) {
   const TagOf<T> d;
   const Activation<TagOf<T>> activation(p);
+  const void* const side_input =
+      kGate == Gate::kRelu || kGate == Gate::kSilu ? nullptr : args.side_input;
   uint8_t* const mask = MaskIn(p, args.reserve);
   alignas(64) T scratch[3][kBlock];
   OutputBlocks<T> y(args.y, args.blend, span.streams, scratch[2]);
   ForEachBlock(p, span, make_channels,
                [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) FBN_LOOP_BODY {
                  const T* x = InputBlock(args.x, start, size, scratch[0]);
-                 const T* side = InputBlock(kGate == Gate::kRelu ? nullptr : args.side_input, start,
-                                            size, scratch[1]);
+                 const T* side = InputBlock(side_input, start, size, scratch[1]);
                  y.Open(start, size);
                  uint64_t positive = 0;
                  for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {

@@ -1,6 +1,6 @@
-// Cuts the per-channel sums into tasks, by shape alone, so that any number of threads gives the
-// same bits. A piece takes one group of channels and one part of their values, as matrices whose
-// columns each belong to one channel. A task is a run of pieces.
+// Cuts the per-channel sums into tasks, by shape and instruction set alone, so that any number of
+// threads gives the same bits. A piece takes one group of channels and one part of their values, as
+// matrices whose columns each belong to one channel. A task is a run of pieces.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +16,8 @@ class Reduction {
   // A piece's sums and coefficients then fit the first-level cache, and its rows a page.
   static constexpr int64_t kMostColumns = 1024;
 
+  // Summing across samples reads kSamples planes at once. Without `many_streams` they are fetched
+  // one after another, ahead of their use, and so must be short enough to stay in the cache.
   Reduction(const Problem& p, bool many_streams)
       : p_(p),
         by_samples_(p.outer >= kSamples && p.inner >= 128 &&

@@ -30,8 +30,8 @@ using VecOf = hn::Vec<TagOf<T>>;
 template <class T>
 inline constexpr int64_t kLanes = HWY_LANES(RealOf<T>);
 
-// A core of a Xeon reads many streams faster than it reads one. A core of an EPYC is the opposite,
-// and so may be any whose caches have fewer ways than there are streams.
+// Whether to read many places in turn. A Xeon's core does that faster than it reads one in order,
+// and a Zen 3 EPYC's far slower. The instruction set stands in for the kind of core.
 inline constexpr bool kManyStreams = HWY_TARGET == HWY_AVX3;
 
 // How far along a stream to fetch.

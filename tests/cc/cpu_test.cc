@@ -1,5 +1,6 @@
 // Every instruction set that this CPU has.
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -42,6 +43,8 @@ void SizesAroundEveryWidth() {
     const auto size = [&] { return kSizes[below(kSizes.size())]; };
     for (const int inner : {128, 135, 141})  // Summed across samples.
       ExpectRight(backend, MakeProblem(19, 2, inner, below(4), 1, true, true), {});
+    for (const int inner : {1023, 1024})  // Where few streams go over to summing plane by plane.
+      ExpectRight(backend, MakeProblem(17, 2, inner, below(4), 1, true, true), {});
     for (int trials = 0; trials < 600;) {
       const Problem p = MakeProblem(size(), size(), below(2) ? 1 : size(), below(4),
                                     below(2) ? 1 : below(6), below(2), below(4));
@@ -113,6 +116,46 @@ void EverySixteenBitValue() {
   });
 }
 
+void SiluOverTheRangeOfFloat() {
+  std::vector<float> x = {INFINITY, -INFINITY, NAN};
+  for (uint32_t bits = 0x800000; bits < 0x7f800000; bits += 9973) {
+    float value = 0;
+    std::memcpy(&value, &bits, sizeof(value));
+    x.insert(x.end(), {value, -value});
+  }
+  std::vector<float> y(x.size()), dx(x.size()), dy(x.size(), 1);
+  Problem p = MakeProblem(static_cast<int64_t>(x.size()), 1, 1, FBN_FLOAT32, FBN_ACTIVATION_SILU,
+                          false, false);
+  p.epsilon = 0;
+  const float zero = 0, one = 1;
+  ForwardArgs forward = FBN_FORWARD_ARGS_INIT;
+  forward.x = x.data(), forward.y = y.data(), forward.mean = &zero, forward.variance = &one;
+  BackwardArgs backward = FBN_BACKWARD_ARGS_INIT;
+  backward.x = x.data(), backward.mean = &zero, backward.variance = &one;
+  backward.dy = dy.data(), backward.dx = dx.data();
+  std::vector<char> workspace(1 << 16);
+  const Execution on = {sizeof(Execution), workspace.data(), workspace.size()};
+
+  // Four roundings at this scale. Below 1e-35, the sigmoid itself has left float's normal range.
+  const auto is_close = [](double found, double wanted, double scale) {
+    if (std::isnan(wanted)) return std::isnan(found);
+    return found == wanted || std::abs(found - wanted) <= 4 * 0x1p-24 * scale + 1e-35;
+  };
+  OnEachTarget([&](const Backend& backend) {
+    EXPECT(Forward(backend, p, &forward, &on).ok() && Backward(backend, p, &backward, &on).ok(),
+           backend.Description());
+    for (size_t i = 0; i < x.size(); ++i) {
+      const double v = x[i], sigmoid = 1 / (1 + std::exp(-v));
+      EXPECT(is_close(y[i], v * sigmoid, std::abs(v * sigmoid)), backend.Description(),
+             " value at ", v, " is ", y[i]);
+      // The slope is a sum of terms that can cancel.
+      EXPECT(is_close(dx[i], sigmoid * (1 + v * (1 - sigmoid)),
+                      sigmoid * (1 + std::min(std::abs(v), 100.0))),
+             backend.Description(), " slope at ", v, " is ", dx[i]);
+    }
+  });
+}
+
 void LargeOutputsAreStreamed() {
   constexpr int64_t kCount = (9 << 20) / 2 + 5;
   std::vector<uint16_t> x(kCount), storage(kCount + 32);
@@ -131,5 +174,6 @@ void LargeOutputsAreStreamed() {
 int main() {
   using namespace fbn::test;
   return RunAll({TEST(SizesAroundEveryWidth), TEST(SameBitsOnAnyThreads),
-                 TEST(EverySixteenBitValue), TEST(LargeOutputsAreStreamed)});
+                 TEST(EverySixteenBitValue), TEST(SiluOverTheRangeOfFloat),
+                 TEST(LargeOutputsAreStreamed)});
 }
