@@ -17,7 +17,7 @@ _ONE = flags.DEFINE_list("one", None, "A network and a variant: times them in th
 _BATCH = flags.DEFINE_integer("batch", 32, "Images per step.", 1)
 _STEPS = flags.DEFINE_integer("steps", 4, "Timed steps, after one that traces.", 1)
 
-_NETWORKS = ("ResNet50", "MobileNetV2")
+_NETWORKS = ("ResNet50", "MobileNetV2", "EfficientNetB0")
 
 
 def _seconds_per_step(network: str, variant: str) -> float:

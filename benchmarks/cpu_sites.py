@@ -1,4 +1,4 @@
-"""Our Keras layer beside its peers on ResNet-50's sites: `python -m benchmarks.cpu_sites`.
+"""Our Keras layer beside its peers on a network's sites: `python -m benchmarks.cpu_sites`.
 
 Each runs in a process of its own, twice: as installed, and with a heap that glibc never returns.
 Needs tf_keras and PyTorch.
@@ -17,6 +17,9 @@ from benchbn.problems import Problem
 from benchmarks import common
 
 _ONE = flags.DEFINE_string("one", None, "Times this row alone, in this process.")
+_NETWORK = flags.DEFINE_enum(
+    "network", "resnet50", ["resnet50", "mobilenetv2", "efficientnetb0"], "Whose sites to time."
+)
 _ROWS = flags.DEFINE_list("rows", None, "Times only these rows, and ours.")
 _ROUNDS = flags.DEFINE_integer("rounds", 2, "Each row counts its best: machines are noisy.", 1)
 
@@ -46,7 +49,8 @@ def _torch_step(site: Problem, arrays: list[Any]) -> timing.Work:
 
     def step() -> Any:
         y = norm(x).add_(side) if site.add else norm(x)
-        y = y.relu_() if site.activation == "relu" else y
+        if site.activation != "none":
+            y = getattr(torch.nn.functional, site.activation)(y, inplace=True)
         return torch.autograd.grad(y, [x, side, *norm.parameters()], dy.detach(), allow_unused=True)
 
     return step
@@ -74,7 +78,7 @@ def _tensorflow_step(row: str, site: Problem, arrays: list[Any]) -> timing.Work:
             tape.watch([x, side])
             y = norm([x, side] if is_ours and site.add else x, training=True)
             y = y + side if site.add and not is_ours else y
-            y = tf.nn.relu(y) if site.activation == "relu" and not is_ours else y
+            y = y if is_ours or site.activation == "none" else getattr(tf.nn, site.activation)(y)
         return y, tape.gradient(y, [x, side, *norm.trainable_weights], dy)
 
     traced = tf.function(step, jit_compile=row.endswith("xla"))
@@ -92,11 +96,12 @@ def _seconds(row: str, site: Problem, runs: int) -> float:
 
 def _spawn(row: str, heap: dict[str, str]) -> list[float]:
     legacy = {"TF_USE_LEGACY_KERAS": str(int(row == "tf_keras")), "TF_ENABLE_ONEDNN_OPTS": "1"}
-    return common.run_without_gpu(["benchmarks.cpu_sites", f"--one={row}"], heap | legacy)
+    arguments = ["benchmarks.cpu_sites", f"--one={row}", f"--network={_NETWORK.value}"]
+    return common.run_without_gpu(arguments, heap | legacy)
 
 
 def main(_: Sequence[str]) -> None:
-    sites = problems.load(["resnet50"])
+    sites = problems.load([_NETWORK.value])
     if row := _ONE.value:
         total = sum(_seconds(row, site, 5) * site.repeats for site in sites)
         print(total, _seconds(row, problems.parse("mb2ic8ih4"), 299))
