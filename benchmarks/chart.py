@@ -17,7 +17,7 @@ def main() -> None:
     floor, peer, ours = _row("float16")[:3]
     panels = {
         "H100, float16, batch 128": {"Floor": floor, "Ours": ours, "cuDNN Ex": peer},
-        "Two CPU cores, float32, batch 32, as installed": {row: _row(row)[0] for row in cpu_rows},
+        "Two Xeon cores, float32, batch 32, as installed": {row: _row(row)[0] for row in cpu_rows},
     }
     figure = Figure(figsize=(10, 2.8), layout="constrained")
     figure.suptitle("ResNet-50's 53 batch norms, forward and backward")
