@@ -26,7 +26,8 @@ def main() -> None:
         axes.bar_label(
             axes.barh(list(times), list(map(float, times.values())), color=colors), padding=3
         )
-        axes.set(title=title, xlabel="milliseconds; less is better")
+        axes.set_title(title, fontsize="medium")
+        axes.set_xlabel("milliseconds; less is better")
         axes.margins(x=0.12)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
