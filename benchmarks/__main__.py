@@ -8,7 +8,7 @@ from absl import app
 
 _BENCHMARKS = {
     "cpu": ("cpu_sites", "cpu_threads", "cpu_models"),
-    "gpu": ("gpu_sites", "gpu_models"),
+    "gpu": ("gpu_sites",),
 }
 
 

@@ -1,5 +1,6 @@
 """XLA's own fusions for one problem, through JAX."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -10,7 +11,40 @@ import jax.numpy as jnp
 
 from benchbn import timing
 from benchbn.problems import Problem
-from benchmarks import common, jax_binding
+from benchmarks import common
+
+Array = Any
+_MOMENTUM = 0.9
+
+_ACTIVATIONS = {
+    "none": lambda v: v,
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "leaky_relu": lambda v: jax.nn.leaky_relu(v, 0.25),
+    "silu": jax.nn.silu,
+    "hard_silu": jax.nn.hard_silu,
+}
+
+
+def _stock(
+    problem: Problem, x: Array, side: Array, scale: Array, offset: Array, running: Any
+) -> Any:
+    """y and the running statistics, by the arithmetic of Keras' layers."""
+    axis = x.ndim - 1 if problem.layout == "nhwc" else 1
+    others = tuple(a for a in range(x.ndim) if a != axis)
+    spread = functools.partial(jnp.expand_dims, axis=others)
+    wide = x.astype(scale.dtype)
+    mean, variance = running
+    if problem.training:
+        mean = wide.mean(others)
+        variance = jnp.square(wide - spread(jax.lax.stop_gradient(mean))).mean(others)
+    gain = jax.lax.rsqrt(variance + problem.epsilon) * scale
+    y = (wide * spread(gain) + spread(offset - mean * gain)).astype(x.dtype)
+    batch = jax.lax.stop_gradient((mean, variance))
+    running = tuple(
+        _MOMENTUM * a + (1 - _MOMENTUM) * b for a, b in zip(running, batch, strict=True)
+    )
+    return _ACTIVATIONS[problem.activation](y if side is None else y + side), running
 
 
 def _seconds(function: Callable[[], Any], calls: int) -> float:
@@ -26,7 +60,6 @@ def _seconds(function: Callable[[], Any], calls: int) -> float:
 
 def prepare(problem: Problem) -> Callable[[], timing.Timing]:
     """Compiles, which threads can do side by side. Returns what measures."""
-    last = problem.layout == "nhwc"
     tensor = jax.ShapeDtypeStruct(common.tensor_shape(problem), common.DTYPES[problem.dtype])
     vector = jax.ShapeDtypeStruct((problem.channels,), "float32")
     copies = timing.copies_to_defeat_cache(problem)
@@ -35,8 +68,8 @@ def prepare(problem: Problem) -> Callable[[], timing.Timing]:
     ] * copies
 
     def norm(inputs: Any, running: Any) -> Any:
-        fusion = problem.activation, -1 if last else 1
-        return jax_binding.stock(fusion, *inputs, running, training=problem.training)  # type: ignore
+        x, side, scale, offset = inputs
+        return _stock(problem, x, side, scale, offset, running)
 
     def step(inputs: Any, running: Any, dy: Any) -> Any:
         if not problem.training:

@@ -91,7 +91,7 @@ def test_wheel(wheel):
 
 @pytest.mark.skipif(bazel.cpu_only(), reason="a CPU-only build")
 def test_no_copy_has_an_odd_descriptor_register():
-    """ptxas can emit this illegal instruction: see ZeroPerThread in cc/cuda/async_memory.cuh."""
+    """ptxas can emit this illegal instruction: see ZeroPerThread in cc/cuda/ring/async_memory.cuh."""
     tools = (
         locate.provision("disassembler", "cuda-cuobjdump 12.9.*", "cuda-nvdisasm 12.9.*") / "bin"
     )

@@ -14,7 +14,7 @@ def build_into(package: Path) -> None:
     if bazel.run("build", ["//:libraries"]) != 0:
         sys.exit("The Bazel build failed: see its messages above.")
     (package / "include").mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(bazel.ROOT / "cc/api/fused_bn.h", package / "include/fused_bn.h")
+    shutil.copyfile(bazel.ROOT / "cc/include/fused_bn.h", package / "include/fused_bn.h")
     for library in _LIBRARIES:
         target = package / Path(library).name
         target.unlink(missing_ok=True)  # A running process may have the old file mapped.

@@ -2,25 +2,6 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//third_party:cuda.bzl", "if_cuda")
 
 cc_library(
-    name = "header",
-    hdrs = ["fused_bn.h"],
-    visibility = ["//visibility:public"],
-)
-
-cc_library(
-    name = "framework_support",
-    hdrs = [
-        "huge_pages.h",
-        "pool_adapter.h",
-    ],
-    visibility = [
-        "//cc:__subpackages__",
-        "//tests/cc:__pkg__",
-    ],
-    deps = [":header"],
-)
-
-cc_library(
     name = "api",
     srcs = [
         "dispatch.cc",
@@ -28,6 +9,7 @@ cc_library(
         "fused_bn.cc",
         "shape.cc",
         "shape.h",
+        "structs.h",
         "thread_pool.cc",
         "thread_pool.h",
     ],
@@ -35,10 +17,10 @@ cc_library(
     local_defines = if_cuda(["FBN_WITH_CUDA"]),
     visibility = ["//visibility:public"],
     deps = [
-        ":framework_support",
-        ":header",
         "//cc/core",
         "//cc/cpu",
+        "//cc/cudnn:traits",
+        "//cc/include",
     ] + if_cuda([
         "//cc/cuda",
         "//cc/cudnn",

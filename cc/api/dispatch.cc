@@ -8,6 +8,7 @@
 #include "cc/core/names.h"
 #include "cc/core/validation.h"
 #include "cc/cpu/backend.h"
+#include "cc/cudnn/traits.h"
 
 #ifdef FBN_WITH_CUDA
 #include "cc/cuda/backend.h"
@@ -23,14 +24,16 @@ namespace {
 struct Entry {
   fbn_backend id;
   fbn_device device;
+  BackendTraits traits;
   const Backend& (*get)();  // Null if this build leaves it out.
 };
 
-constexpr std::array<Entry, 3> kBackends = {{
-    {FBN_BACKEND_CPU, FBN_DEVICE_CPU, &cpu::GetBackend},
-    {FBN_BACKEND_CUDA, FBN_DEVICE_CUDA, FBN_IF_CUDA(&cuda::GetBackend)},
-    {FBN_BACKEND_CUDNN, FBN_DEVICE_CUDA, FBN_IF_CUDA(&cudnn::GetBackend)},
+constexpr std::array<Entry, kBackendNames.size() - 1> kBackends = {{
+    {FBN_BACKEND_CPU, FBN_DEVICE_CPU, kNativeTraits, &cpu::GetBackend},
+    {FBN_BACKEND_CUDA, FBN_DEVICE_CUDA, kNativeTraits, FBN_IF_CUDA(&cuda::GetBackend)},
+    {FBN_BACKEND_CUDNN, FBN_DEVICE_CUDA, cudnn::kTraits, FBN_IF_CUDA(&cudnn::GetBackend)},
 }};
+static_assert(kBackends.back().id == kBackendNames.back().value, "a back end has no entry");
 
 Status NotBuilt() {
   return Unsupported("this is a CPU-only build: reinstall without FUSED_BN_CPU_ONLY");
@@ -38,11 +41,11 @@ Status NotBuilt() {
 
 Status Offer(const Entry& entry, const Problem& p, bool will_run) {
   if (entry.device != p.device) {
-    return Unsupported("it runs on a ", kDeviceNames[entry.device], ", and the data is on a ",
-                       kDeviceNames[p.device]);
+    return Unsupported("it runs on a ", kDeviceNames[entry.device].text, ", and the data is on a ",
+                       kDeviceNames[p.device].text);
   }
   if (!entry.get) return NotBuilt();
-  if (will_run || !entry.get().IsNative()) FBN_TRY(entry.get().Available());
+  if (will_run || !entry.traits.is_native) FBN_TRY(entry.get().Available());
   return entry.get().Accepts(p);
 }
 
@@ -51,16 +54,23 @@ void Log(const char* call, const Problem& p, const std::string& outcome) {
   constexpr size_t kMostRemembered = 4096;
   static auto& mutex = *new std::mutex;
   static auto& written = *new std::set<std::string>;
-  const std::string line =
-      Concat("fused_bn: ", call, p.training ? " training [" : " inference [", p.outer, ", ",
-             p.channels, ", ", p.inner, "] ", kDtypeNames[p.dtype], " ",
-             p.has_side_input ? "add+" : "", kActivationNames[p.activation], ": ", outcome, "\n");
+  const std::string line = Concat("fused_bn: ", call, p.training ? " training [" : " inference [",
+                                  p.outer, ", ", p.channels, ", ", p.inner, "] ",
+                                  kDtypeNames[p.dtype].text, " ", p.has_side_input ? "add+" : "",
+                                  kActivationNames[p.activation].text, ": ", outcome, "\n");
   const std::lock_guard lock(mutex);
   if (written.size() == kMostRemembered) written.clear();
   if (written.insert(line).second) std::fputs(line.c_str(), stderr);
 }
 
 }  // namespace
+
+BackendTraits TraitsOf(int32_t id) {
+  for (const Entry& entry : kBackends) {
+    if (entry.id == id) return entry.traits;
+  }
+  return id == FBN_BACKEND_AUTO ? kNativeTraits : BackendTraits{};
+}
 
 Status FindBackend(int32_t id, const Backend** found) {
   for (const Entry& entry : kBackends) {
@@ -72,24 +82,25 @@ Status FindBackend(int32_t id, const Backend** found) {
   return InvalidArgument("backend is ", id, ": it must be from 1 to ", kBackends.size());
 }
 
-Status ChooseBackend(const Problem* p, const char* call, const Backend** chosen) {
+Status ChooseBackend(const Problem& p, const char* call, const Backend** chosen) {
   static const bool logging = EnvironmentFlag("FUSED_BN_LOG");
   FBN_TRY(CheckProblem(p));
   const bool logs = logging && call;
-  const bool automatic = p->backend == FBN_BACKEND_AUTO;
+  const bool automatic = p.backend == FBN_BACKEND_AUTO;
   std::string declined;
   for (const Entry& entry : kBackends) {
-    if (automatic ? entry.device != p->device && !logs : entry.id != p->backend) continue;
-    const Status offer = Offer(entry, *p, call);
+    if (automatic ? entry.device != p.device && !logs : entry.id != p.backend) continue;
+    const Status offer = Offer(entry, p, call);
     if (offer.ok()) {
       *chosen = &entry.get();
-      if (logs) Log(call, *p, Concat(declined, "chose ", kBackendNames[entry.id]));
+      if (logs) Log(call, p, Concat(declined, "chose ", kBackendNames[entry.id].text));
       return {};
     }
-    declined += Concat("back end ", kBackendNames[entry.id], " declined: ", offer.message(), "; ");
+    declined +=
+        Concat("back end ", kBackendNames[entry.id].text, " declined: ", offer.message(), "; ");
   }
   declined.resize(declined.size() - 2);
-  if (logs) Log(call, *p, declined);
+  if (logs) Log(call, p, declined);
   return Unsupported(declined, automatic ? "" : "; backend auto takes every problem");
 }
 

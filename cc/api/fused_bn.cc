@@ -1,4 +1,4 @@
-#include "cc/api/fused_bn.h"
+#include "cc/include/fused_bn.h"
 
 #include <array>
 #include <cstdio>
@@ -6,6 +6,7 @@
 
 #include "cc/api/dispatch.h"
 #include "cc/api/shape.h"
+#include "cc/api/structs.h"
 #include "cc/api/thread_pool.h"
 #include "cc/core/calls.h"
 #include "cc/core/names.h"
@@ -37,12 +38,28 @@ fbn_status Guard(const Function& function) noexcept {
   }
 }
 
+// Calls function(the back end, the problem).
 template <class Function>
-fbn_status OnBackend(const Problem* p, const char* call, const Function& function) {
+fbn_status OnBackend(const Problem* problem, const char* call, const Function& function) {
   return Guard([&] {
+    Problem p;
     const Backend* backend = nullptr;
+    FBN_TRY(ReadStruct("problem", problem, &p));
     FBN_TRY(ChooseBackend(p, call, &backend));
-    return function(*backend);
+    return function(*backend, p);
+  });
+}
+
+// Calls function(the back end, the problem, the arguments, the execution).
+template <class Args, class Function>
+fbn_status Run(const char* call, const Problem* problem, const Args* given,
+               const Execution* execution, const Function& function) {
+  return OnBackend(problem, call, [&](const Backend& backend, const Problem& p) {
+    Args args;
+    Execution on;
+    FBN_TRY(ReadStruct("args", given, &args));
+    FBN_TRY(ReadStruct("execution", execution, &on));
+    return function(backend, p, args, on);
   });
 }
 
@@ -111,9 +128,9 @@ fbn_status fbn_set_shape(fbn_problem* problem, int32_t rank, const int64_t* dims
 
 fbn_status fbn_query_sizes(const fbn_problem* problem, fbn_context* context,
                            size_t* forward_workspace, size_t* backward_workspace, size_t* reserve) {
-  return OnBackend(problem, nullptr, [&](const Backend& backend) {
+  return OnBackend(problem, nullptr, [&](const Backend& backend, const fbn_problem& p) {
     fbn::Sizes sizes;
-    FBN_TRY(QuerySizes(backend, *problem, context, &sizes));
+    FBN_TRY(QuerySizes(backend, p, context, &sizes));
     if (forward_workspace) *forward_workspace = sizes.forward_workspace;
     if (backward_workspace) *backward_workspace = sizes.backward_workspace;
     if (reserve) *reserve = sizes.reserve;
@@ -123,30 +140,29 @@ fbn_status fbn_query_sizes(const fbn_problem* problem, fbn_context* context,
 
 fbn_status fbn_forward(const fbn_problem* problem, const fbn_forward_args* args,
                        const fbn_execution* execution) {
-  return OnBackend(problem, "forward", [&](const Backend& backend) {
-    return Forward(backend, *problem, args, execution);
-  });
+  return fbn::Run("forward", problem, args, execution, fbn::Forward);
 }
 
 fbn_status fbn_backward(const fbn_problem* problem, const fbn_backward_args* args,
                         const fbn_execution* execution) {
-  return OnBackend(problem, "backward", [&](const Backend& backend) {
-    return Backward(backend, *problem, args, execution);
-  });
+  return fbn::Run("backward", problem, args, execution, fbn::Backward);
 }
 
 fbn_status fbn_moments(const fbn_problem* problem, const void* x, double* moments,
                        const fbn_execution* execution) {
-  return OnBackend(problem, "moments", [&](const Backend& backend) {
-    return ComputeMoments(backend, *problem, x, moments, execution);
+  return OnBackend(problem, "moments", [&](const Backend& backend, const fbn_problem& p) {
+    fbn_execution on;
+    FBN_TRY(fbn::ReadStruct("execution", execution, &on));
+    return ComputeMoments(backend, p, x, moments, on);
   });
 }
 
 fbn_status fbn_gradient_sums(const fbn_problem* problem, const fbn_backward_args* args,
                              double* sums, const fbn_execution* execution) {
-  return OnBackend(problem, "gradient sums", [&](const Backend& backend) {
-    return ComputeGradientSums(backend, *problem, args, sums, execution);
-  });
+  return fbn::Run(
+      "gradient sums", problem, args, execution,
+      [&](const Backend& backend, const fbn_problem& p, const fbn_backward_args& given,
+          const fbn_execution& on) { return ComputeGradientSums(backend, p, given, sums, on); });
 }
 
 fbn_status fbn_variance_to_inv_variance(int32_t device, int32_t dtype, int64_t count,
@@ -191,3 +207,16 @@ fbn_status fbn_thread_pool_create(int32_t threads, fbn_thread_pool** pool) {
 }
 
 void fbn_thread_pool_destroy(fbn_thread_pool* pool) { delete static_cast<fbn::ThreadPool*>(pool); }
+
+fbn_private_traits fbn_private_traits_of(const char* backend) {
+  return fbn::TraitsOf(FindName(fbn::kBackendNames, backend));
+}
+
+fbn_private_needs fbn_private_backward_needs(const char* backend, const char* activation,
+                                             bool training, bool has_side_input) {
+  fbn_problem p = FBN_PROBLEM_INIT;
+  p.activation = FindName(fbn::kActivationNames, activation);
+  p.training = training;
+  p.has_side_input = has_side_input;
+  return p.activation < 0 ? fbn::Needs{} : fbn::BackwardNeeds(p, fbn_private_traits_of(backend));
+}

@@ -1,5 +1,6 @@
 #include "cc/api/shape.h"
 
+#include "cc/api/structs.h"
 #include "cc/core/names.h"
 #include "cc/core/validation.h"
 
@@ -7,7 +8,8 @@ namespace fbn {
 
 Status SetShape(Problem* p, int32_t rank, const int64_t* dims, int32_t layout, int32_t mode,
                 int64_t* parameter_dims) {
-  FBN_TRY(CheckStruct("problem", p));
+  Problem unused;  // What is written here lies in every version of the struct.
+  FBN_TRY(ReadStruct("problem", p, &unused));
   if (rank < 2) return InvalidArgument("rank is ", rank, ": it must be at least 2");
   FBN_TRY(CheckRequired("dims", dims, rank, sizeof(int64_t)));
   FBN_TRY(CheckRequired("parameter_dims", parameter_dims, 0, sizeof(int64_t)));

@@ -2,12 +2,10 @@
 
 namespace fbn {
 
-ThreadPool::ThreadPool(int32_t thread_count)
-    : PoolAdapter(thread_count, [this](std::function<void()> closure) {
-        const std::lock_guard lock(mutex_);
-        queue_.push_back(std::move(closure));
-        changed_.notify_one();
-      }) {
+ThreadPool::ThreadPool(int32_t thread_count) : fbn_thread_pool{nullptr, this, thread_count} {
+  run = [](void* pool, int32_t helpers, void (*work)(void*), void* argument) {
+    static_cast<ThreadPool*>(pool)->Run({work, argument, helpers, 0, nullptr});
+  };
   try {
     for (int32_t i = 1; i < thread_count; ++i) workers_.emplace_back([this] { Serve(); });
   } catch (...) {
@@ -16,16 +14,40 @@ ThreadPool::ThreadPool(int32_t thread_count)
   }
 }
 
+void ThreadPool::Run(Job job) {
+  const int32_t helpers = job.wanted;
+  std::unique_lock lock(mutex_);
+  job.next = jobs_;
+  jobs_ = &job;
+  lock.unlock();
+  for (int32_t i = 0; i < helpers; ++i) posted_.notify_one();
+  job.work(job.argument);
+
+  lock.lock();
+  Job** link = &jobs_;
+  while (*link != &job) link = &(*link)->next;
+  *link = job.next;
+  finished_.wait(lock, [&] { return job.working == 0; });
+}
+
+ThreadPool::Job* ThreadPool::OpenJob() const {
+  Job* job = jobs_;
+  while (job && job->wanted <= 0) job = job->next;
+  return job;
+}
+
 void ThreadPool::Serve() {
   std::unique_lock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
+    posted_.wait(lock, [this] { return stopping_ || OpenJob(); });
     if (stopping_) return;
-    const std::function<void()> closure = std::move(queue_.front());
-    queue_.pop_front();
+    Job* job = OpenJob();
+    --job->wanted;
+    ++job->working;
     lock.unlock();
-    closure();
+    job->work(job->argument);
     lock.lock();
+    if (--job->working == 0) finished_.notify_all();
   }
 }
 
@@ -34,7 +56,7 @@ void ThreadPool::Stop() {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  changed_.notify_all();
+  posted_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 

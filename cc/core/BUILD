@@ -19,7 +19,7 @@ cc_library(
     ],
     deps = [
         ":names",
-        "//cc/api:header",
+        "//cc/include:private",
     ],
 )
 
@@ -27,4 +27,5 @@ cc_library(
     name = "names",
     hdrs = ["names.h"],
     visibility = ["//cc:__subpackages__"],
+    deps = ["//cc/include"],
 )

@@ -96,7 +96,9 @@ struct HardSilu {
 template <class Function>
 FBN_HOST_DEVICE void WithActivation(const Problem& p, const Function& function) {
   if (p.activation == FBN_ACTIVATION_RELU) return function(Relu());
-  switch (p.activation) {
+  switch (ActivationOf(p)) {
+    case FBN_ACTIVATION_RELU:
+      return;  // Above, where it costs one branch.
     case FBN_ACTIVATION_RELU6:
       return function(Relu6());
     case FBN_ACTIVATION_LEAKY_RELU:
@@ -105,7 +107,7 @@ FBN_HOST_DEVICE void WithActivation(const Problem& p, const Function& function) 
       return function(Silu());
     case FBN_ACTIVATION_HARD_SILU:
       return function(HardSilu());
-    default:
+    case FBN_ACTIVATION_NONE:
       return function(Identity());
   }
 }

@@ -6,6 +6,7 @@
 
 #include "cc/core/problem.h"
 #include "cc/core/status.h"
+#include "cc/core/traits.h"
 #include "cc/core/variance.h"
 
 // Holds what a back end keeps between calls. The back end creates it on first use.
@@ -35,8 +36,7 @@ class Backend {
   virtual std::string Description() const = 0;
   virtual double MinEpsilon() const { return 0; }
 
-  // Whether it uses the reserve of reserve.h, and runs the phases of synchronized training.
-  virtual bool IsNative() const { return true; }
+  virtual BackendTraits traits() const { return kNativeTraits; }
 
   virtual Status QuerySizes(const Problem& p, fbn_context* context, Sizes* sizes) const = 0;
 

@@ -25,10 +25,9 @@ struct Recomputed {
   size_t bytes;
 };
 
-Status Prepare(const Backend& backend, const Problem& p, const Execution* on,
+Status Prepare(const Backend& backend, const Problem& p, const Execution& on,
                size_t Sizes::* workspace, Sizes* sizes) {
-  FBN_TRY(CheckStruct("execution", on));
-  FBN_TRY(QuerySizes(backend, p, on->context, sizes));
+  FBN_TRY(QuerySizes(backend, p, on.context, sizes));
   return CheckExecution(on, sizes->*workspace);
 }
 
@@ -47,7 +46,7 @@ Status BackwardFromScratch(const Backend& backend, const Problem& p, BackwardArg
   forward.x = args.x;
   args.saved_mean = forward.saved_mean = saved.mean;
   args.saved_inv_variance = forward.saved_inv_variance = saved.inv_variance;
-  if (backend.IsNative() && !args.reserve) {
+  if (backend.traits().is_native && !args.reserve) {
     // Without a mask, the reserve is the residuals alone.
     args.reserve = forward.reserve = saved.residuals;
   }
@@ -68,50 +67,47 @@ Status QuerySizes(const Backend& backend, const Problem& p, fbn_context* context
   return {};
 }
 
-Status Forward(const Backend& backend, const Problem& p, const ForwardArgs* args,
-               const Execution* on) {
+Status Forward(const Backend& backend, const Problem& p, const ForwardArgs& args,
+               const Execution& on) {
   Sizes sizes;
-  FBN_TRY(CheckStruct("args", args));
   FBN_TRY(Prepare(backend, p, on, &Sizes::forward_workspace, &sizes));
-  FBN_TRY(CheckForward(p, *args, sizes.reserve));
-  if (args->replica_moments && !backend.IsNative()) return Backend::NoPhases();
-  return p.channels == 0 ? Status() : backend.Forward(p, *args, *on);
+  FBN_TRY(CheckForward(p, args, sizes.reserve));
+  if (args.replica_moments && !backend.traits().is_native) return Backend::NoPhases();
+  return p.channels == 0 ? Status() : backend.Forward(p, args, on);
 }
 
-Status Backward(const Backend& backend, const Problem& p, const BackwardArgs* args,
-                const Execution* on) {
+Status Backward(const Backend& backend, const Problem& p, const BackwardArgs& args,
+                const Execution& on) {
   Sizes sizes;
-  FBN_TRY(CheckStruct("args", args));
   FBN_TRY(Prepare(backend, p, on, &Sizes::backward_workspace, &sizes));
-  FBN_TRY(CheckBackwardInputs(p, *args, sizes.reserve, backend.IsNative()));
-  FBN_TRY(CheckBackwardOutputs(p, *args));
-  if (args->replica_sums) {
-    if (!backend.IsNative()) return Backend::NoPhases();
-    FBN_TRY(CheckRequired("saved_mean", args->saved_mean, VectorBytes(p), 1));
+  FBN_TRY(CheckBackwardInputs(p, args, sizes.reserve, backend.traits()));
+  FBN_TRY(CheckBackwardOutputs(p, args));
+  if (args.replica_sums) {
+    if (!backend.traits().is_native) return Backend::NoPhases();
+    FBN_TRY(CheckRequired("saved_mean", args.saved_mean, VectorBytes(p), 1));
   }
   if (p.channels == 0) return {};
-  if (p.training && !args->saved_mean) return BackwardFromScratch(backend, p, *args, *on);
-  return backend.Backward(p, *args, *on);
+  if (p.training && !args.saved_mean) return BackwardFromScratch(backend, p, args, on);
+  return backend.Backward(p, args, on);
 }
 
 Status ComputeMoments(const Backend& backend, const Problem& p, const void* x, double* moments,
-                      const Execution* on) {
+                      const Execution& on) {
   Sizes sizes;
   FBN_TRY(Prepare(backend, p, on, &Sizes::forward_workspace, &sizes));
   FBN_TRY(CheckPhase(p, "moments", moments));
   FBN_TRY(CheckRequired("x", x, TensorBytes(p), ElementBytes(p.dtype)));
-  return p.channels == 0 ? Status() : backend.ComputeMoments(p, x, moments, *on);
+  return p.channels == 0 ? Status() : backend.ComputeMoments(p, x, moments, on);
 }
 
-Status ComputeGradientSums(const Backend& backend, const Problem& p, const BackwardArgs* args,
-                           double* sums, const Execution* on) {
+Status ComputeGradientSums(const Backend& backend, const Problem& p, const BackwardArgs& args,
+                           double* sums, const Execution& on) {
   Sizes sizes;
-  FBN_TRY(CheckStruct("args", args));
   FBN_TRY(Prepare(backend, p, on, &Sizes::backward_workspace, &sizes));
   FBN_TRY(CheckPhase(p, "sums", sums));
-  FBN_TRY(CheckRequired("saved_mean", args->saved_mean, VectorBytes(p), 1));
-  FBN_TRY(CheckBackwardInputs(p, *args, sizes.reserve, backend.IsNative()));
-  return p.channels == 0 ? Status() : backend.ComputeGradientSums(p, *args, sums, *on);
+  FBN_TRY(CheckRequired("saved_mean", args.saved_mean, VectorBytes(p), 1));
+  FBN_TRY(CheckBackwardInputs(p, args, sizes.reserve, backend.traits()));
+  return p.channels == 0 ? Status() : backend.ComputeGradientSums(p, args, sums, on);
 }
 
 }  // namespace fbn

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cc/api/fused_bn.h"
+#include "cc/include/fused_bn.h"
 
 #ifdef __CUDACC__
 #define FBN_HOST_DEVICE __host__ __device__ __forceinline__
@@ -32,9 +32,23 @@ constexpr Int RoundUp(Int value, Int multiple) {
 constexpr int64_t ValuesPerChannel(const Problem& p) { return p.outer * p.inner; }
 constexpr int64_t Elements(const Problem& p) { return p.outer * p.inner * p.channels; }
 
+// For a checked problem. A switch over one has no default, so that a missing case fails the build.
+constexpr fbn_activation ActivationOf(const Problem& p) {
+  return static_cast<fbn_activation>(p.activation);
+}
+constexpr fbn_dtype DtypeOf(int dtype) { return static_cast<fbn_dtype>(dtype); }
+
 constexpr size_t ElementBytes(int dtype) {
-  if (dtype == FBN_FLOAT64) return 8;
-  return dtype == FBN_FLOAT32 ? 4 : 2;
+  switch (DtypeOf(dtype)) {
+    case FBN_FLOAT16:
+    case FBN_BFLOAT16:
+      return 2;
+    case FBN_FLOAT32:
+      return 4;
+    case FBN_FLOAT64:
+      return 8;
+  }
+  return 0;
 }
 
 // The size of the type of parameters, statistics and arithmetic, which the code calls Real.

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "cc/api/fused_bn.h"
+#include "cc/include/fused_bn.h"
 
 namespace fbn {
 

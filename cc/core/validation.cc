@@ -5,7 +5,6 @@
 #include <initializer_list>
 
 #include "cc/core/names.h"
-#include "cc/core/reserve.h"
 
 namespace fbn {
 namespace {
@@ -116,42 +115,41 @@ Status CheckRequired(const char* name, const void* pointer, size_t bytes, size_t
   return CheckAligned({{name, pointer}}, alignment);
 }
 
-Status CheckProblem(const Problem* p) {
-  FBN_TRY(CheckStruct("problem", p));
-  FBN_TRY(CheckEnum("dtype", p->dtype, kDtypeNames.size()));
-  FBN_TRY(CheckEnum("mode", p->mode, kModeNames.size()));
-  FBN_TRY(CheckEnum("activation", p->activation, kActivationNames.size()));
-  FBN_TRY(CheckEnum("device", p->device, kDeviceNames.size()));
-  FBN_TRY(CheckEnum("backend", p->backend, kBackendNames.size()));
-  FBN_TRY(CheckEnum("training", p->training, 2));
-  FBN_TRY(CheckEnum("bessel", p->bessel, 2));
-  FBN_TRY(CheckEnum("has_side_input", p->has_side_input, 2));
-  FBN_TRY(CheckEnum("deterministic", p->deterministic, 2));
-  FBN_TRY(CheckEnum("reserved", p->reserved, 1));
-  FBN_TRY(CheckEpsilon(p->epsilon));
-  if (!(p->factor >= 0 && p->factor <= 1)) {
-    return InvalidArgument("factor is ", p->factor, ": it must be from 0 to 1");
+Status CheckProblem(const Problem& p) {
+  FBN_TRY(CheckEnum("dtype", p.dtype, kDtypeNames.size()));
+  FBN_TRY(CheckEnum("mode", p.mode, kModeNames.size()));
+  FBN_TRY(CheckEnum("activation", p.activation, kActivationNames.size()));
+  FBN_TRY(CheckEnum("device", p.device, kDeviceNames.size()));
+  FBN_TRY(CheckEnum("backend", p.backend, kBackendNames.size()));
+  FBN_TRY(CheckEnum("training", p.training, 2));
+  FBN_TRY(CheckEnum("bessel", p.bessel, 2));
+  FBN_TRY(CheckEnum("has_side_input", p.has_side_input, 2));
+  FBN_TRY(CheckEnum("deterministic", p.deterministic, 2));
+  FBN_TRY(CheckEnum("reserved", p.reserved, 1));
+  FBN_TRY(CheckEpsilon(p.epsilon));
+  if (!(p.factor >= 0 && p.factor <= 1)) {
+    return InvalidArgument("factor is ", p.factor, ": it must be from 0 to 1");
   }
-  if (!std::isfinite(p->negative_slope)) {
-    return InvalidArgument("negative_slope is ", p->negative_slope, ": it must be finite");
+  if (!std::isfinite(p.negative_slope)) {
+    return InvalidArgument("negative_slope is ", p.negative_slope, ": it must be finite");
   }
   // A zero counts as one, so that no product of two dimensions can overflow either.
   int64_t size = 1;
-  FBN_TRY(MultiplyDimension("outer", p->outer ? p->outer : 1, &size));
-  FBN_TRY(MultiplyDimension("channels", p->channels ? p->channels : 1, &size));
-  return MultiplyDimension("inner", p->inner ? p->inner : 1, &size);
+  FBN_TRY(MultiplyDimension("outer", p.outer ? p.outer : 1, &size));
+  FBN_TRY(MultiplyDimension("channels", p.channels ? p.channels : 1, &size));
+  return MultiplyDimension("inner", p.inner ? p.inner : 1, &size);
 }
 
-Status CheckExecution(const Execution* on, size_t workspace_bytes) {
-  if (on->workspace_bytes < workspace_bytes) {
-    return InvalidArgument("workspace has ", on->workspace_bytes, " bytes, but this call needs ",
+Status CheckExecution(const Execution& on, size_t workspace_bytes) {
+  if (on.workspace_bytes < workspace_bytes) {
+    return InvalidArgument("workspace has ", on.workspace_bytes, " bytes, but this call needs ",
                            workspace_bytes, ": see fbn_query_sizes");
   }
-  if (on->pool && (!on->pool->run || on->pool->threads < 1)) {
-    return InvalidArgument("pool has ", on->pool->threads, " threads and ",
-                           on->pool->run ? "a" : "no", " run function: it needs one of each");
+  if (on.pool && (!on.pool->run || on.pool->threads < 1)) {
+    return InvalidArgument("pool has ", on.pool->threads, " threads and ",
+                           on.pool->run ? "a" : "no", " run function: it needs one of each");
   }
-  return CheckRequired("workspace", on->workspace, workspace_bytes, 1);
+  return CheckRequired("workspace", on.workspace, workspace_bytes, 1);
 }
 
 Status CheckForward(const Problem& p, const ForwardArgs& args, size_t reserve_bytes) {
@@ -178,19 +176,16 @@ Status CheckForward(const Problem& p, const ForwardArgs& args, size_t reserve_by
 }
 
 Status CheckBackwardInputs(const Problem& p, const BackwardArgs& args, size_t reserve_bytes,
-                           bool native) {
+                           const BackendTraits& traits) {
   FBN_TRY(CheckTensor(p, "dy", args.dy));
   FBN_TRY(CheckTensor(p, "x", args.x));
-  if (RereadsSideInput(p) || (!native && KeepsMask(p))) {
-    FBN_TRY(CheckTensor(p, "side_input", args.side_input));
-  }
-  if (!native && p.training && p.activation == FBN_ACTIVATION_RELU) {
-    FBN_TRY(CheckTensor(p, "y", args.y));
-  }
+  const Needs needs = BackwardNeeds(p, traits);
+  if (needs.side_input) FBN_TRY(CheckTensor(p, "side_input", args.side_input));
+  if (needs.y) FBN_TRY(CheckTensor(p, "y", args.y));
   FBN_TRY(CheckParameters(p, args));
   FBN_TRY(CheckAligned({{"dscale", args.dscale}, {"doffset", args.doffset}}, RealBytes(p.dtype)));
   FBN_TRY(CheckBlend("parameter_blend", args.parameter_blend));
-  const bool can_do_without = native && !args.saved_mean && !KeepsMask(p);
+  const bool can_do_without = traits.is_native && !args.saved_mean && !needs.mask;
   if (args.reserve || args.reserve_bytes || !can_do_without) {
     FBN_TRY(CheckReserve(args.reserve, args.reserve_bytes, reserve_bytes));
   }

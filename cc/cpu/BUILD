@@ -39,6 +39,7 @@ cc_library(
     srcs = [
         "backend.cc",
         "parallel.h",
+        "readings.h",
         "reduction.h",
         "targets.cc",
     ],

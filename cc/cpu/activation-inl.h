@@ -31,27 +31,32 @@ class Activation {
 
  public:
   explicit Activation(const Problem& p)
-      : kind_(p.activation), negative_slope_(static_cast<Real>(p.negative_slope)) {}
+      : kind_(ActivationOf(p)), negative_slope_(static_cast<Real>(p.negative_slope)) {}
 
   HWY_INLINE V Value(Gate gate, V v) const {
-    if (gate == Gate::kNone) return v;
-    if (Kind(gate) == FBN_ACTIVATION_RELU) return Relu(v);
     switch (Kind(gate)) {
+      case FBN_ACTIVATION_NONE:
+        return v;
+      case FBN_ACTIVATION_RELU:
+        return Relu(v);
       case FBN_ACTIVATION_RELU6:
         return Relu6(v);
       case FBN_ACTIVATION_LEAKY_RELU:
         return hn::Mul(v, LeakySlope(v));
       case FBN_ACTIVATION_SILU:
         return hn::Mul(v, Sigmoid(v));
-      default:
+      case FBN_ACTIVATION_HARD_SILU:
         return hn::Mul(v, hn::Mul(Relu6(hn::Add(v, All(3))), All(1.0 / 6)));
     }
+    __builtin_unreachable();
   }
 
-  // Not for Gate::kNone, whose callers need no `v`.
   HWY_INLINE V Slope(Gate gate, V v) const {
-    if (Kind(gate) == FBN_ACTIVATION_RELU) return hn::IfThenElseZero(hn::Gt(v, All(0)), All(1));
     switch (Kind(gate)) {
+      case FBN_ACTIVATION_NONE:
+        return All(1);
+      case FBN_ACTIVATION_RELU:
+        return hn::IfThenElseZero(hn::Gt(v, All(0)), All(1));
       case FBN_ACTIVATION_RELU6:
         return hn::IfThenElseZero(hn::And(hn::Gt(v, All(0)), hn::Lt(v, All(6))), All(1));
       case FBN_ACTIVATION_LEAKY_RELU:
@@ -60,18 +65,29 @@ class Activation {
         const V sigmoid = Sigmoid(v);
         return hn::Mul(sigmoid, hn::MulAdd(v, hn::Sub(All(1), sigmoid), All(1)));
       }
-      default:
+      case FBN_ACTIVATION_HARD_SILU:
         return hn::IfThenZeroElse(
             hn::Le(v, All(-3)),
             hn::IfThenElse(hn::Ge(v, All(3)), All(1), hn::MulAdd(v, All(1.0 / 3), All(0.5))));
     }
+    __builtin_unreachable();
   }
 
  private:
   // A constant, unless the gate is kAny.
-  HWY_INLINE int32_t Kind(Gate gate) const {
-    if (gate == Gate::kAny) return kind_;
-    return gate == Gate::kSilu ? FBN_ACTIVATION_SILU : FBN_ACTIVATION_RELU;
+  HWY_INLINE fbn_activation Kind(Gate gate) const {
+    switch (gate) {
+      case Gate::kNone:
+        return FBN_ACTIVATION_NONE;
+      case Gate::kRelu:
+      case Gate::kMask:
+        return FBN_ACTIVATION_RELU;
+      case Gate::kSilu:
+        return FBN_ACTIVATION_SILU;
+      case Gate::kAny:
+        break;
+    }
+    return kind_;
   }
 
   static HWY_INLINE V All(double value) { return hn::Set(D(), static_cast<Real>(value)); }
@@ -116,7 +132,7 @@ class Activation {
     return hn::MulAdd(sum, power, All(1));
   }
 
-  int32_t kind_;
+  fbn_activation kind_;
   Real negative_slope_;
 };
 

@@ -46,17 +46,17 @@ struct GradientSummer {
   const Problem& p;
   const BackwardArgs& args;
   const Coefficients& channels;
-  alignas(64) Real mean[Reduction::kMostColumns] = {};
-  alignas(64) Real gain[Reduction::kMostColumns] = {};
-  alignas(64) Real bias[Reduction::kMostColumns] = {};
+  alignas(64) Real mean[kMostColumns] = {};
+  alignas(64) Real gain[kMostColumns] = {};
+  alignas(64) Real bias[kMostColumns] = {};
 };
 
 // One call: its workspace, and the four phases.
 template <class Real>
 class Call {
  public:
-  Call(const KernelTable& table, const Problem& p, const Execution& on)
-      : kernels_(table[p.dtype]),
+  Call(const Target& target, const Problem& p, const Execution& on)
+      : kernels_(target.kernels(DtypeOf(p.dtype))),
         p_(p),
         pool_(on.pool),
         reduction_(p, kernels_.many_streams),
@@ -171,7 +171,7 @@ class Call {
     Set(k_.bias, channel, affine.bias);
   }
 
-  const Kernels& kernels_;
+  Kernels kernels_;
   const Problem& p_;
   const fbn_thread_pool* pool_;
   Reduction reduction_;
@@ -222,7 +222,7 @@ class CpuBackend final : public Backend {
  private:
   template <class Function>
   Status Run(const Problem& p, const Execution& on, const Function& function) const {
-    WithReal(p.dtype, [&](auto real) { function(Call<decltype(real)>(*target_.kernels, p, on)); });
+    WithReal(p.dtype, [&](auto real) { function(Call<decltype(real)>(target_, p, on)); });
     return {};
   }
 

@@ -12,7 +12,18 @@ constexpr Kernels KernelsFor() {
           &AddGradientSums<T>, &Normalize<T>, &InputGradient<T>};
 }
 
-extern const KernelTable kKernels = {KernelsFor<float>(), KernelsFor<hwy::float16_t>(),
-                                     KernelsFor<hwy::bfloat16_t>(), KernelsFor<double>()};
+Kernels GetKernels(fbn_dtype dtype) {
+  switch (dtype) {
+    case FBN_FLOAT32:
+      return KernelsFor<float>();
+    case FBN_FLOAT16:
+      return KernelsFor<hwy::float16_t>();
+    case FBN_BFLOAT16:
+      return KernelsFor<hwy::bfloat16_t>();
+    case FBN_FLOAT64:
+      return KernelsFor<double>();
+  }
+  __builtin_unreachable();
+}
 
 }  // namespace fbn::cpu::HWY_NAMESPACE

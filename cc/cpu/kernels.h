@@ -2,8 +2,6 @@
 // statistics: backend.cc splits the work and merges the results.
 #pragma once
 
-#include <array>
-
 #include "cc/core/problem.h"
 
 namespace fbn::cpu {
@@ -65,7 +63,6 @@ struct Kernels {
                          const Span& span);
 };
 
-// Indexed by fbn_dtype.
-using KernelTable = std::array<Kernels, 4>;
+using KernelsOf = Kernels (*)(fbn_dtype dtype);
 
 }  // namespace fbn::cpu

@@ -7,9 +7,9 @@
 namespace fbn::cpu {
 
 // Highway's namespaces, which kernels.cc fills.
-#define FBN_DECLARE_TARGET(name)     \
-  namespace name {                   \
-  extern const KernelTable kKernels; \
+#define FBN_DECLARE_TARGET(name)       \
+  namespace name {                     \
+  Kernels GetKernels(fbn_dtype dtype); \
   }
 
 #ifdef __x86_64__
@@ -38,10 +38,10 @@ std::vector<Target> SupportedTargets() {
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512cd");
   std::vector<Target> targets;
-  if (avx512) targets.push_back({"avx512", &N_AVX3::kKernels});
-  if (avx2) targets.push_back({"avx2", &N_AVX2::kKernels});
-  if (sse4) targets.push_back({"sse4", &N_SSE4::kKernels});
-  targets.push_back({"sse2", &N_SSE2::kKernels});
+  if (avx512) targets.push_back({"avx512", &N_AVX3::GetKernels});
+  if (avx2) targets.push_back({"avx2", &N_AVX2::GetKernels});
+  if (sse4) targets.push_back({"sse4", &N_SSE4::GetKernels});
+  targets.push_back({"sse2", &N_SSE2::GetKernels});
   return targets;
 }
 
@@ -49,7 +49,7 @@ std::vector<Target> SupportedTargets() {
 
 FBN_DECLARE_TARGET(N_NEON_WITHOUT_AES)
 
-std::vector<Target> SupportedTargets() { return {{"neon", &N_NEON_WITHOUT_AES::kKernels}}; }
+std::vector<Target> SupportedTargets() { return {{"neon", &N_NEON_WITHOUT_AES::GetKernels}}; }
 
 #endif
 

@@ -9,7 +9,7 @@ namespace fbn::cpu {
 
 struct Target {
   std::string_view name;
-  const KernelTable* kernels;
+  KernelsOf kernels;
 };
 
 // The instruction sets that this CPU runs, best first. Never empty.

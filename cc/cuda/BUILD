@@ -1,34 +1,40 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//third_party:cuda.bzl", "cuda_object")
 
-TYPES = [
+NARROW_TYPES = [
     "float",
     "__half",
     "__nv_bfloat16",
-    "double",
 ]
 
 # One object per type, so that they compile side by side.
 OBJECTS = {
-    family + "_" + type.strip("_"): (
-        family + ".cu",
+    name + "_" + type.strip("_"): (
+        src,
         ["FBN_TYPE=" + type],
     )
-    for family, types in [
-        ("two_pass", TYPES),
+    for name, src, types in [
+        ("ring", "ring/kernel.cu", NARROW_TYPES),
         (
-            "ring",
-            TYPES[:3],
+            "two_pass",
+            "two_pass/kernels.cu",
+            NARROW_TYPES + ["double"],
         ),
     ]
     for type in types
-} | {"per_channel": ("per_channel.cu", [])}
+} | {"per_channel": ("two_pass/per_channel.cu", [])}
+
+PLANS = [
+    "common/tiling.h",
+    "ring/plan.h",
+    "two_pass/plan.h",
+]
 
 # Needs no CUDA.
 cc_library(
     name = "plans",
-    srcs = glob(["*plan.cc"]),
-    hdrs = glob(["*plan.h"]),
+    srcs = glob(["*/*.cc"]),
+    hdrs = PLANS,
     visibility = ["//tests/cc:__pkg__"],
     deps = ["//cc/core"],
 )
@@ -36,10 +42,10 @@ cc_library(
 cc_library(
     name = "headers",
     hdrs = glob(
-        ["*.h"],
-        exclude = ["*plan.h"],
+        ["**/*.h"],
+        exclude = PLANS,
     ),
-    textual_hdrs = glob(["*.cuh"]),
+    textual_hdrs = glob(["**/*.cuh"]),
     visibility = ["//cc/cudnn:__pkg__"],
     deps = [
         ":plans",
@@ -60,10 +66,7 @@ cc_library(
 
 cc_library(
     name = "cuda",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*plan.cc"],
-    ) + OBJECTS.keys(),
+    srcs = glob(["*.cc"]) + OBJECTS.keys(),
     visibility = [
         "//cc/api:__pkg__",
         "//cc/cudnn:__pkg__",

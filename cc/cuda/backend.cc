@@ -5,7 +5,10 @@
 #include "cc/core/arena.h"
 #include "cc/core/channel.h"
 #include "cc/core/reserve.h"
-#include "cc/cuda/launch.h"
+#include "cc/cuda/common/coefficients.h"
+#include "cc/cuda/device.h"
+#include "cc/cuda/ring/launch.h"
+#include "cc/cuda/two_pass/launch.h"
 
 // Only their names are needed here.
 struct __half;         // NOLINT(bugprone-reserved-identifier)
@@ -35,10 +38,17 @@ uintptr_t Alignment(Pointers... pointers) {
 // Calls function(a null pointer to the element type).
 template <class Function>
 cudaError_t WithElement(int dtype, const Function& function) {
-  if (dtype == FBN_FLOAT16) return function(static_cast<__half*>(nullptr));
-  if (dtype == FBN_BFLOAT16) return function(static_cast<__nv_bfloat16*>(nullptr));
-  if (dtype == FBN_FLOAT32) return function(static_cast<float*>(nullptr));
-  return function(static_cast<double*>(nullptr));
+  switch (DtypeOf(dtype)) {
+    case FBN_FLOAT32:
+      return function(static_cast<float*>(nullptr));
+    case FBN_FLOAT16:
+      return function(static_cast<__half*>(nullptr));
+    case FBN_BFLOAT16:
+      return function(static_cast<__nv_bfloat16*>(nullptr));
+    case FBN_FLOAT64:
+      return function(static_cast<double*>(nullptr));
+  }
+  return cudaErrorInvalidValue;
 }
 
 // The launches of one call.

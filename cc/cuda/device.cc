@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "cc/core/environment.h"
-#include "cc/cuda/launch.h"
+#include "cc/cuda/two_pass/launch.h"
 
 namespace fbn::cuda {
 namespace {

@@ -3,7 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include "cc/core/status.h"
-#include "cc/cuda/plan.h"
+#include "cc/cuda/common/tiling.h"
 
 namespace fbn::cuda {
 

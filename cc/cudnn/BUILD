@@ -5,9 +5,22 @@ load("//third_party:cuda.bzl", "cuda_object")
 cc_library(
     name = "logic",
     srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["traits.h"],
+    ),
     linkopts = ["-ldl"],
     visibility = ["//tests/cc:__pkg__"],
+    deps = [
+        ":traits",
+        "//cc/core",
+    ],
+)
+
+cc_library(
+    name = "traits",
+    hdrs = ["traits.h"],
+    visibility = ["//cc/api:__pkg__"],
     deps = ["//cc/core"],
 )
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cc/cudnn/call.h"
+#include "cc/cudnn/traits.h"
 
 namespace fbn::cudnn {
 namespace {
@@ -44,7 +45,7 @@ class CudnnBackend final : public Backend {
 
   std::string Description() const override { return library_.Describe(); }
   double MinEpsilon() const override { return library_.features.min_epsilon; }
-  bool IsNative() const override { return false; }
+  BackendTraits traits() const override { return kTraits; }
 
   Status QuerySizes(const Problem& p, fbn_context* context, Sizes* sizes) const override {
     if (Elements(p) == 0) {

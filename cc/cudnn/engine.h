@@ -57,8 +57,17 @@ Status MakeGraphEngine(const Library& library, Handle handle, const Problem& p,
                        EnginePointer* engine);
 
 constexpr int DataTypeOf(int dtype) {
-  constexpr std::array<int, 4> kTypes = {kFloat, kHalf, kBfloat16, kDouble};
-  return kTypes[dtype];
+  switch (DtypeOf(dtype)) {
+    case FBN_FLOAT32:
+      return kFloat;
+    case FBN_FLOAT16:
+      return kHalf;
+    case FBN_BFLOAT16:
+      return kBfloat16;
+    case FBN_FLOAT64:
+      return kDouble;
+  }
+  return -1;
 }
 
 }  // namespace fbn::cudnn

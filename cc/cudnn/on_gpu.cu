@@ -1,6 +1,6 @@
 #include "cc/cuda/backend.h"
+#include "cc/cuda/common/for_each.cuh"
 #include "cc/cuda/device.h"
-#include "cc/cuda/for_each.cuh"
 #include "cc/cudnn/backend.h"
 
 namespace fbn::cudnn {

@@ -16,7 +16,6 @@ cc_binary(
     ]),
     additional_linker_inputs = LIBRARIES,
     copts = [
-        "-w",  # TensorFlow's headers.
         "-fvisibility=default",  # As TensorFlow, whose types it shares; exports.lds hides it all.
     ],
     linkopts = ["$(location %s)" % library for library in LIBRARIES] + [
@@ -28,8 +27,7 @@ cc_binary(
     visibility = ["//visibility:public"],
     deps = [
         "exports.lds",
-        "//cc/api:framework_support",
-        "//cc/core:names",
+        "//cc/adapters",
         "//cc/xla:header",
         "@tensorflow//:headers",
     ],

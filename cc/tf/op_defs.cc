@@ -9,7 +9,7 @@ namespace {
 using tensorflow::shape_inference::InferenceContext;
 using tensorflow::shape_inference::ShapeHandle;
 
-absl::Status ParameterShape(InferenceContext* c, ShapeHandle x, ShapeHandle* shape) {
+absl::Status VectorShape(InferenceContext* c, ShapeHandle x, ShapeHandle* shape) {
   std::vector<int64_t> axis;
   TF_RETURN_IF_ERROR(c->GetAttr("axis", &axis));
   *shape = c->UnknownShapeOfRank(static_cast<int64_t>(axis.size()));
@@ -19,39 +19,32 @@ absl::Status ParameterShape(InferenceContext* c, ShapeHandle x, ShapeHandle* sha
   return c->Subshape(x, first, first + static_cast<int64_t>(axis.size()), shape);
 }
 
-absl::Status ForwardShapes(InferenceContext* c) {
-  bool training = false;
-  ShapeHandle vector;
-  TF_RETURN_IF_ERROR(c->GetAttr("is_training", &training));
-  TF_RETURN_IF_ERROR(ParameterShape(c, c->input(0), &vector));
-  c->set_output(0, c->input(0));
-  for (const int running : {1, 2}) c->set_output(running, vector);
-  for (const int saved : {3, 4}) c->set_output(saved, training ? vector : c->Vector(0));
-  c->set_output(5, c->Vector(InferenceContext::kUnknownDim));
-  return absl::OkStatus();
+// An attribute that only some of the ops have.
+bool FlagOr(InferenceContext* c, const char* name, bool absent) {
+  bool value = absent;
+  return c->GetAttr(name, &value).ok() ? value : absent;
 }
 
-template <Phase kPhase>
-absl::Status BackwardShapes(InferenceContext* c) {
-  bool has_side_input = false;
+// For all the batch-norm ops.
+absl::Status Shapes(InferenceContext* c) {
+  std::vector<ShapeHandle> inputs;
+  TF_RETURN_IF_ERROR(c->input(kOperands[kX].name, &inputs));
+  const ShapeHandle x = inputs[0];
+  const ShapeHandle empty = c->Vector(0);
   ShapeHandle vector;
-  TF_RETURN_IF_ERROR(c->GetAttr("has_side_input", &has_side_input));
-  TF_RETURN_IF_ERROR(ParameterShape(c, c->input(1), &vector));
-  int next = 0;
-  if (kPhase == Phase::kReduce) {
-    c->set_output(next++, c->Matrix(3, InferenceContext::kUnknownDim));
-  } else {
-    c->set_output(next++, c->input(1));
-    c->set_output(next++, has_side_input ? c->input(1) : c->Vector(0));
+  TF_RETURN_IF_ERROR(VectorShape(c, x, &vector));
+
+  ByOperand<ShapeHandle> shapes;
+  shapes[kY] = shapes[kDx] = x;
+  shapes[kDz] = FlagOr(c, "has_side_input", false) ? x : empty;
+  shapes[kRunningMean] = shapes[kRunningVariance] = vector;
+  shapes[kSavedMean] = shapes[kSavedInvVariance] = FlagOr(c, "is_training", true) ? vector : empty;
+  shapes[kDscale] = shapes[kDoffset] = FlagOr(c, "parameter_gradients", true) ? vector : empty;
+  shapes[kMoments] = shapes[kSums] = c->Matrix(3, InferenceContext::kUnknownDim);
+  shapes[kReserve] = c->Vector(InferenceContext::kUnknownDim);
+  for (const auto& [operand, name, form] : kOperands) {
+    c->set_output(name, {shapes[operand]}).IgnoreError();  // Each op has only some.
   }
-  bool wanted = true;
-  if (kPhase == Phase::kWhole) TF_RETURN_IF_ERROR(c->GetAttr("parameter_gradients", &wanted));
-  while (next < c->num_outputs()) c->set_output(next++, wanted ? vector : c->Vector(0));
-  return absl::OkStatus();
-}
-
-absl::Status MomentsShape(InferenceContext* c) {
-  c->set_output(0, c->Matrix(3, InferenceContext::kUnknownDim));
   return absl::OkStatus();
 }
 
@@ -87,7 +80,7 @@ absl::Status MomentsShape(InferenceContext* c) {
       .Output("saved_mean: U")         \
       .Output("saved_inv_variance: U") \
       .Output("reserve: uint8")        \
-      .SetShapeFn(ForwardShapes)
+      .SetShapeFn(Shapes)
 
 // In training, mean and variance are forward's saved_mean and saved_inv_variance. side_input and
 // y are given only where the C API needs them.
@@ -112,12 +105,12 @@ REGISTER_OP("FusedBatchNormGradEx")
     .Output("dz: T")
     .Output("dscale: U")
     .Output("doffset: U")
-    .SetShapeFn(BackwardShapes<Phase::kWhole>);
+    .SetShapeFn(Shapes);
 
 // The four phases of synchronized training. Only the layer uses them.
 REGISTER_OP("FusedBatchNormExMoments")
     .FBN_FORWARD_INPUTS.Output("moments: double")
-    .SetShapeFn(MomentsShape);
+    .SetShapeFn(Shapes);
 
 REGISTER_OP("FusedBatchNormExNormalize")
     .FBN_FORWARD_INPUTS.Input("replica_moments: double")
@@ -127,13 +120,13 @@ REGISTER_OP("FusedBatchNormExGradientSums")
     .FBN_BACKWARD_INPUTS.Output("sums: double")
     .Output("dscale: U")
     .Output("doffset: U")
-    .SetShapeFn(BackwardShapes<Phase::kReduce>);
+    .SetShapeFn(Shapes);
 
 REGISTER_OP("FusedBatchNormExInputGradient")
     .FBN_BACKWARD_INPUTS.Input("replica_sums: double")
     .Output("dx: T")
     .Output("dz: T")
-    .SetShapeFn(BackwardShapes<Phase::kApply>);
+    .SetShapeFn(Shapes);
 
 REGISTER_OP("VarianceToInvVariance")
     .Attr("T: {float, double}")

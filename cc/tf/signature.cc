@@ -3,7 +3,6 @@
 #include "absl/base/casts.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "cc/core/names.h"
 #include "tensorflow/core/util/determinism.h"
 
 namespace fbn {
@@ -26,7 +25,8 @@ absl::Status ReadName(OpKernelConstruction* c, const char* attribute, const Name
   *value = FindName(names, name);
   if (*value >= 0) return absl::OkStatus();
   return Invalid(attribute, " is '", name, "': use one of ",
-                 absl::StrJoin(std::vector<std::string>(names.begin(), names.end()), ", "));
+                 absl::StrJoin(names, ", ",
+                               [](std::string* to, const Name& known) { to->append(known.text); }));
 }
 
 template <class Stored, class Member>
@@ -38,23 +38,41 @@ absl::Status ReadAs(OpKernelConstruction* c, const char* attribute, Member* memb
 }
 
 absl::Status ReadDtype(OpKernelConstruction* c, int32_t* dtype) {
-  constexpr std::array<DataType, 4> kTypes = {tensorflow::DT_FLOAT, tensorflow::DT_HALF,
-                                              tensorflow::DT_BFLOAT16, tensorflow::DT_DOUBLE};
   DataType data{};
   DataType parameters{};
   TF_RETURN_IF_ERROR(c->GetAttr("T", &data));
   TF_RETURN_IF_ERROR(c->GetAttr("U", &parameters));
-  *dtype = static_cast<int32_t>(std::find(kTypes.begin(), kTypes.end(), data) - kTypes.begin());
+  *dtype = DtypeFor(data);
   const DataType wanted = data == tensorflow::DT_DOUBLE ? data : tensorflow::DT_FLOAT;
   if (parameters == wanted) return absl::OkStatus();
   return Invalid("scale, offset, mean and variance are ", DataTypeString(parameters), ", but x is ",
                  DataTypeString(data), ": cast them to ", DataTypeString(wanted));
 }
 
-absl::Status Mismatch(const char* name, const TensorShape& shape, const TensorShape& wanted,
-                      const TensorShape& x) {
-  return Invalid(name, " has shape ", shape.DebugString(), ", but x of shape ", x.DebugString(),
-                 " needs ", wanted.DebugString());
+absl::Status CheckOperands(const ShapeOf& shape_of, Signature* s) {
+  const auto is_empty = [&](Operand operand) {
+    return shape_of(s->inputs[operand]).num_elements() == 0;
+  };
+  const fbn_problem& p = s->call.problem;
+  const bool may_lack_statistics = p.training && !IsBackward(s->call.step) && p.factor == 1 &&
+                                   is_empty(kMean) && is_empty(kVariance);
+  for (const auto& [operand, name, form] : kOperands) {
+    if (!s->Reads(operand)) continue;
+    const TensorShape shape = shape_of(s->inputs[operand]);
+    if (form == Form::kReplicaTable && shape.dims() == 3 && shape.dim_size(0) > 0 &&
+        shape.dim_size(1) == 3 && shape.dim_size(2) == p.channels) {
+      s->replicas = shape.dim_size(0);
+    }
+    if (shape == s->Shape(form)) continue;
+    const bool is_statistic = operand == kMean || operand == kVariance;
+    const bool is_optional = form == Form::kVector && (!is_statistic || may_lack_statistics);
+    if (!is_optional || shape != TensorShape({0})) {
+      return Invalid(name, " has shape ", shape.DebugString(), ", but x of shape ",
+                     s->x_shape.DebugString(), " needs ", s->Shape(form).DebugString());
+    }
+    s->inputs[operand] = Signature::kAbsent;
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -72,7 +90,7 @@ absl::Status FindChannelAxes(const std::vector<int64_t>& axis, int rank, int* fi
                  ": give one or more adjacent axes of x, in order");
 }
 
-absl::Status CheckConversionInputs(int inputs, const Attributes::ShapeOf& shape_of) {
+absl::Status CheckConversionInputs(int inputs, const ShapeOf& shape_of) {
   for (int i = 1; i < inputs; ++i) {
     if (shape_of(i).dims() == 0) continue;
     return absl::InvalidArgumentError(absl::StrCat(i == 1 ? "epsilon" : "sample_size",
@@ -82,90 +100,150 @@ absl::Status CheckConversionInputs(int inputs, const Attributes::ShapeOf& shape_
   return absl::OkStatus();
 }
 
-absl::Status ToStatus(fbn_status status) {
-  using Code = absl::StatusCode;
-  constexpr std::array<Code, 5> kCodes = {Code::kOk, Code::kInvalidArgument, Code::kUnimplemented,
-                                          Code::kResourceExhausted, Code::kInternal};
-  return status == FBN_OK ? absl::OkStatus() : absl::Status(kCodes[status], fbn_last_error());
+fbn_dtype DtypeFor(DataType type) {
+  if (type == tensorflow::DT_FLOAT) return FBN_FLOAT32;
+  if (type == tensorflow::DT_HALF) return FBN_FLOAT16;
+  return type == tensorflow::DT_BFLOAT16 ? FBN_BFLOAT16 : FBN_FLOAT64;
 }
 
-absl::Status Attributes::Read(OpKernelConstruction* c, bool backward, Phase phase,
+absl::Status ToStatus(fbn_status status) {
+  switch (status) {
+    case FBN_OK:
+      return absl::OkStatus();
+    case FBN_INVALID_ARGUMENT:
+      return absl::InvalidArgumentError(fbn_last_error());
+    case FBN_UNSUPPORTED:
+      return absl::UnimplementedError(fbn_last_error());
+    case FBN_OUT_OF_MEMORY:
+      return absl::ResourceExhaustedError(fbn_last_error());
+    case FBN_INTERNAL:
+      break;
+  }
+  return absl::InternalError(fbn_last_error());
+}
+
+std::optional<Operand> Signature::PassedOn(Operand output) const {
+  const fbn_problem& p = call.problem;
+  if (output == kRunningMean && !p.training) return kMean;
+  if (output == kRunningVariance && !p.training) return kVariance;
+  if (output == kDz && p.has_side_input && p.activation == FBN_ACTIVATION_NONE) return kDy;
+  return std::nullopt;
+}
+
+bool Signature::Writes(Operand output) const {
+  if (!Gives(output) || PassedOn(output)) return false;
+  if (output == kSavedMean || output == kSavedInvVariance) return call.problem.training;
+  if (output == kDscale || output == kDoffset) return parameter_gradients;
+  return output != kDz || call.problem.has_side_input;
+}
+
+TensorShape Signature::Shape(Form form) const {
+  switch (form) {
+    case Form::kLikeX:
+    case Form::kLikeY:
+      return x_shape;
+    case Form::kVector:
+      return vector_shape;
+    case Form::kTable:
+      return TensorShape({3, call.problem.channels});
+    case Form::kReplicaTable:
+      return TensorShape({replicas, 3, call.problem.channels});
+    case Form::kReserveBytes:
+      return TensorShape({static_cast<int64_t>(reserve_bytes)});
+    case Form::kWorkspaceBytes:
+      break;
+  }
+  return TensorShape({static_cast<int64_t>(workspace_bytes)});
+}
+
+absl::Status Attributes::Read(const tensorflow::OpKernel& kernel, OpKernelConstruction* c,
                               fbn_device device) {
-  problem_.device = device;
+  Call& call = fixed_.call;
+  fbn_problem& p = call.problem;
+  p.device = device;
+  TF_RETURN_IF_ERROR(ReadOperands(kernel));
   TF_RETURN_IF_ERROR(c->GetAttr("axis", &axis_));
-  TF_RETURN_IF_ERROR(ReadDtype(c, &problem_.dtype));
-  TF_RETURN_IF_ERROR(ReadName(c, "activation", kActivationNames, &problem_.activation));
-  TF_RETURN_IF_ERROR(ReadName(c, "backend", kBackendNames, &problem_.backend));
-  TF_RETURN_IF_ERROR(ReadAs<bool>(c, "is_training", &problem_.training));
-  TF_RETURN_IF_ERROR(ReadAs<bool>(c, "bessel", &problem_.bessel));
-  if (phase != Phase::kWhole && !problem_.training) {
+  TF_RETURN_IF_ERROR(ReadDtype(c, &p.dtype));
+  TF_RETURN_IF_ERROR(ReadName(c, "activation", kActivationNames, &p.activation));
+  TF_RETURN_IF_ERROR(ReadName(c, "backend", kBackendNames, &p.backend));
+  traits_ = fbn_private_traits_of(std::string(backend()).c_str());
+  TF_RETURN_IF_ERROR(ReadAs<bool>(c, "is_training", &p.training));
+  TF_RETURN_IF_ERROR(ReadAs<bool>(c, "bessel", &p.bessel));
+  p.has_side_input = fixed_.Reads(kSideInput);
+  if (IsBackward(call.step)) {
+    TF_RETURN_IF_ERROR(ReadAs<bool>(c, "has_side_input", &p.has_side_input));
+  }
+  if (c->HasAttr("parameter_gradients")) {
+    TF_RETURN_IF_ERROR(c->GetAttr("parameter_gradients", &fixed_.parameter_gradients));
+  }
+  const bool is_phase = fixed_.Gives(kMoments) || fixed_.Gives(kSums) ||
+                        fixed_.Reads(kReplicaMoments) || fixed_.Reads(kReplicaSums);
+  if (is_phase && !p.training) {
     return Invalid("is_training is false, but only training is synchronized");
   }
-  parameter_gradients_ = phase != Phase::kApply;
-  if (backward && phase == Phase::kWhole) {
-    TF_RETURN_IF_ERROR(c->GetAttr("parameter_gradients", &parameter_gradients_));
-  }
-  TF_RETURN_IF_ERROR(ReadScalars(c));
-  return ReadInputs(c, backward, phase);
+  return ReadScalars(c);
 }
 
-absl::Status Attributes::ReadScalars(OpKernelConstruction* c) {
-  TF_RETURN_IF_ERROR(ReadAs<float>(c, "epsilon", &problem_.epsilon));
-  TF_RETURN_IF_ERROR(ReadAs<float>(c, "exponential_avg_factor", &problem_.factor));
-  TF_RETURN_IF_ERROR(ReadAs<float>(c, "negative_slope", &problem_.negative_slope));
-  std::vector<int64_t> bits;
-  TF_RETURN_IF_ERROR(c->GetAttr("float64_bits", &bits));
-  if (bits.size() == 3) {
-    problem_.epsilon = absl::bit_cast<double>(bits[0]);
-    problem_.factor = absl::bit_cast<double>(bits[1]);
-    problem_.negative_slope = absl::bit_cast<double>(bits[2]);
-  } else if (!bits.empty()) {
-    return Invalid("float64_bits has ", bits.size(), " values: give 3, or none");
+absl::Status Attributes::ReadOperands(const tensorflow::OpKernel& kernel) {
+  fixed_.inputs.fill(Signature::kAbsent);
+  fixed_.outputs.fill(Signature::kAbsent);
+  for (const auto& [operand, name, form] : kOperands) {
+    int start = 0;
+    int stop = 0;
+    if (kernel.OutputRange(name, &start, &stop).ok()) fixed_.outputs[operand] = start;
+    if (!kernel.InputRange(name, &start, &stop).ok() || start == stop) continue;
+    if (stop - start > 1) return Invalid(name, " has ", stop - start, " tensors: give at most one");
+    fixed_.inputs[operand] = start;
   }
-  if (problem_.factor >= 0 && problem_.factor <= 1) return absl::OkStatus();
-  return Invalid("exponential_avg_factor is ", problem_.factor, ": it must be from 0 to 1");
-}
-
-absl::Status Attributes::ReadInputs(OpKernelConstruction* c, bool backward, Phase phase) {
-  int next = 0;
-  const auto read_list = [&](const char* attribute, const char* name, int* position) {
-    int64_t count = 0;
-    TF_RETURN_IF_ERROR(c->GetAttr(attribute, &count));
-    if (count > 1) return Invalid(name, " has ", count, " tensors: give at most one");
-    if (count == 1) *position = next++;
-    return absl::OkStatus();
-  };
-  if (backward) inputs_.dy = next++;
-  for (int* input : {&inputs_.x, &inputs_.scale, &inputs_.offset, &inputs_.mean, &inputs_.variance})
-    *input = next++;
-  if (backward) inputs_.reserve = next++;
-  TF_RETURN_IF_ERROR(read_list("num_side_inputs", "side_input", &inputs_.side_input));
-  problem_.has_side_input = inputs_.side_input != kAbsent;
-  if (backward) {
-    TF_RETURN_IF_ERROR(read_list("num_y", "y", &inputs_.y));
-    TF_RETURN_IF_ERROR(ReadAs<bool>(c, "has_side_input", &problem_.has_side_input));
+  if (fixed_.Reads(kDy)) {
+    fixed_.call.step = fixed_.Gives(kSums) ? Step::kGradientSums : Step::kBackward;
+  } else {
+    fixed_.call.step = fixed_.Gives(kMoments) ? Step::kMoments : Step::kForward;
   }
-  if (phase == Phase::kApply) inputs_.replica_table = next++;
   return absl::OkStatus();
 }
 
+absl::Status Attributes::ReadScalars(OpKernelConstruction* c) {
+  fbn_problem& p = fixed_.call.problem;
+  TF_RETURN_IF_ERROR(ReadAs<float>(c, "epsilon", &p.epsilon));
+  TF_RETURN_IF_ERROR(ReadAs<float>(c, "exponential_avg_factor", &p.factor));
+  TF_RETURN_IF_ERROR(ReadAs<float>(c, "negative_slope", &p.negative_slope));
+  std::vector<int64_t> bits;
+  TF_RETURN_IF_ERROR(c->GetAttr("float64_bits", &bits));
+  if (bits.size() == 3) {
+    p.epsilon = absl::bit_cast<double>(bits[0]);
+    p.factor = absl::bit_cast<double>(bits[1]);
+    p.negative_slope = absl::bit_cast<double>(bits[2]);
+  } else if (!bits.empty()) {
+    return Invalid("float64_bits has ", bits.size(), " values: give 3, or none");
+  }
+  if (p.factor >= 0 && p.factor <= 1) return absl::OkStatus();
+  return Invalid("exponential_avg_factor is ", p.factor, ": it must be from 0 to 1");
+}
+
 absl::Status Attributes::Check(const ShapeOf& shape_of, fbn_context* context, Signature* s) const {
-  s->problem = problem_;
-  s->problem.deterministic = tensorflow::OpDeterminismRequired();
-  s->inputs = inputs_;
-  s->parameter_gradients = parameter_gradients_;
-  s->tensor_shape = shape_of(inputs_.x);
-  const int rank = s->tensor_shape.dims();
+  *s = fixed_;
+  s->call.problem.deterministic = tensorflow::OpDeterminismRequired();
+  s->x_shape = shape_of(s->inputs[kX]);
+  TF_RETURN_IF_ERROR(CheckX(s));
+  const bool backward = IsBackward(s->call.step);
+  TF_RETURN_IF_ERROR(
+      ToStatus(fbn_query_sizes(&s->call.problem, context, backward ? nullptr : &s->workspace_bytes,
+                               backward ? &s->workspace_bytes : nullptr, &s->reserve_bytes)));
+  return CheckOperands(shape_of, s);
+}
+
+absl::Status Attributes::CheckX(Signature* s) const {
+  const int rank = s->x_shape.dims();
   TF_RETURN_IF_ERROR(FindChannelAxes(axis_, rank, &s->first_axis));
   const int end = s->first_axis + static_cast<int>(axis_.size());
-  fbn_problem& p = s->problem;
+  fbn_problem& p = s->call.problem;
   p.outer = p.channels = p.inner = 1;
   int64_t bound = 1;  // An empty tensor's other dimensions can overflow.
   for (int axis = 0; axis < rank; ++axis) {
-    const int64_t size = s->tensor_shape.dim_size(axis);
+    const int64_t size = s->x_shape.dim_size(axis);
     if (size > FBN_MAX_ELEMENTS / bound) {
-      return Invalid("x has shape ", s->tensor_shape.DebugString(),
-                     ", past the limit of 2^48 elements");
+      return Invalid("x has shape ", s->x_shape.DebugString(), ", past the limit of 2^48 elements");
     }
     bound *= std::max<int64_t>(size, 1);
     int64_t& others = axis < s->first_axis ? p.outer : p.inner;
@@ -174,48 +252,6 @@ absl::Status Attributes::Check(const ShapeOf& shape_of, fbn_context* context, Si
     if (is_channel) s->vector_shape.AddDim(size);
   }
   if (rank > 2 && s->first_axis == 1 && end == rank) p.mode = FBN_MODE_PER_ACTIVATION;
-
-  const bool backward = inputs_.dy != kAbsent;
-  TF_RETURN_IF_ERROR(
-      ToStatus(fbn_query_sizes(&p, context, backward ? nullptr : &s->workspace_bytes,
-                               backward ? &s->workspace_bytes : nullptr, &s->reserve_bytes)));
-  return CheckShapes(shape_of, s);
-}
-
-absl::Status Attributes::CheckShapes(const ShapeOf& shape_of, Signature* s) const {
-  const TensorShape& x = s->tensor_shape;
-  Inputs& in = s->inputs;
-  for (const auto& [name, input] :
-       {std::pair{"dy", in.dy}, {"side_input", in.side_input}, {"y", in.y}}) {
-    if (input != kAbsent && shape_of(input) != x) return Mismatch(name, shape_of(input), x, x);
-  }
-  const bool needs_statistics = !problem_.training || in.dy != kAbsent || problem_.factor != 1 ||
-                                shape_of(in.mean).num_elements() ||
-                                shape_of(in.variance).num_elements();
-  for (const auto& [name, input, required] : {std::tuple{"scale", &in.scale, false},
-                                              {"offset", &in.offset, false},
-                                              {"mean", &in.mean, needs_statistics},
-                                              {"variance", &in.variance, needs_statistics}}) {
-    const TensorShape shape = shape_of(*input);
-    if (shape == s->vector_shape) continue;
-    if (required || shape.dims() != 1 || shape.dim_size(0) != 0)
-      return Mismatch(name, shape, s->vector_shape, x);
-    *input = kAbsent;
-  }
-  if (in.reserve != kAbsent) {
-    const TensorShape wanted({static_cast<int64_t>(s->reserve_bytes)});
-    if (shape_of(in.reserve) != wanted) return Mismatch("reserve", shape_of(in.reserve), wanted, x);
-  }
-  if (in.replica_table != kAbsent) {
-    const TensorShape table = shape_of(in.replica_table);
-    if (table.dims() != 3 || table.dim_size(0) < 1 || table.dim_size(1) != 3 ||
-        table.dim_size(2) != s->problem.channels) {
-      return Invalid(in.dy == kAbsent ? "replica_moments" : "replica_sums", " has shape ",
-                     table.DebugString(), ", but x of shape ", x.DebugString(),
-                     " needs [replicas,3,", s->problem.channels, "]");
-    }
-    s->replicas = table.dim_size(0);
-  }
   return absl::OkStatus();
 }
 

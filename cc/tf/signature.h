@@ -1,83 +1,84 @@
-// Turns an op's attributes and input shapes into an fbn_problem, or into an error that names the
-// argument. The device kernels and the XLA kernels share it.
+// Turns an op's attributes and input shapes into a Call, or into an error that names the argument.
+// The device kernels and the XLA kernels share it.
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "cc/api/fused_bn.h"
+#include "cc/adapters/call.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
 namespace fbn {
 
-// A whole call, or one of the two halves that synchronized training runs in each direction.
-enum class Phase { kWhole, kReduce, kApply };
+// One kernel serves them all: their operands tell them apart.
+inline constexpr std::array kBatchNormOps = {
+    "FusedBatchNormEx",     "FusedBatchNormExMoments",      "FusedBatchNormExNormalize",
+    "FusedBatchNormGradEx", "FusedBatchNormExGradientSums", "FusedBatchNormExInputGradient"};
+inline constexpr std::array kVarianceOps = {"VarianceToInvVariance", "InvVarianceToVariance"};
 
-// X(op name, whether it is backward, Phase)
-#define FBN_FOR_EACH_OP(X)                                \
-  X("FusedBatchNormEx", false, Phase::kWhole)             \
-  X("FusedBatchNormExMoments", false, Phase::kReduce)     \
-  X("FusedBatchNormExNormalize", false, Phase::kApply)    \
-  X("FusedBatchNormGradEx", true, Phase::kWhole)          \
-  X("FusedBatchNormExGradientSums", true, Phase::kReduce) \
-  X("FusedBatchNormExInputGradient", true, Phase::kApply)
+// REGISTER_KERNEL_BUILDER, for a definition made at run time.
+template <class Kernel>
+void RegisterKernel(tensorflow::KernelDefBuilder& definition) {
+  const tensorflow::kernel_factory::OpKernelRegistrar registrar(
+      definition.Build(), "tf_fused_bn",
+      +[](tensorflow::OpKernelConstruction* c) -> tensorflow::OpKernel* { return new Kernel(c); });
+}
 
-inline constexpr int kAbsent = -1;
+using ShapeOf = std::function<tensorflow::TensorShape(int input)>;
 
-// Positions among the op's inputs, or kAbsent.
-struct Inputs {
-  int dy = kAbsent;
-  int x = kAbsent;
-  int scale = kAbsent;
-  int offset = kAbsent;
-  int mean = kAbsent;
-  int variance = kAbsent;
-  int reserve = kAbsent;
-  int side_input = kAbsent;
-  int y = kAbsent;
-  int replica_table = kAbsent;
-};
-
-// One call's checked inputs.
+// One run's checked inputs.
 struct Signature {
-  fbn_problem problem;
-  Inputs inputs;
-  int first_axis = 0;
-  tensorflow::TensorShape tensor_shape;
-  tensorflow::TensorShape vector_shape;
-  int64_t replicas = 0;
+  static constexpr int kAbsent = -1;
+
+  bool Reads(Operand operand) const { return inputs[operand] != kAbsent; }
+  bool Gives(Operand operand) const { return outputs[operand] != kAbsent; }
+  // The input that an output is, unchanged.
+  std::optional<Operand> PassedOn(Operand output) const;
+  // An output that the call neither writes nor passes on has the shape [0].
+  bool Writes(Operand output) const;
+  tensorflow::TensorShape Shape(Form form) const;
+
+  Call call;
+  ByOperand<int> inputs{};  // Positions in the op.
+  ByOperand<int> outputs{};
   bool parameter_gradients = true;
+  int first_axis = 0;
+  tensorflow::TensorShape x_shape;
+  tensorflow::TensorShape vector_shape;
+  int64_t replicas = 1;
   size_t workspace_bytes = 0;
   size_t reserve_bytes = 0;
 };
 
 class Attributes {
  public:
-  using ShapeOf = std::function<tensorflow::TensorShape(int input)>;
-
-  absl::Status Read(tensorflow::OpKernelConstruction* c, bool backward, Phase phase,
+  absl::Status Read(const tensorflow::OpKernel& kernel, tensorflow::OpKernelConstruction* c,
                     fbn_device device);
   absl::Status Check(const ShapeOf& shape_of, fbn_context* context, Signature* signature) const;
 
-  int backend() const { return problem_.backend; }
+  std::string_view backend() const { return kBackendNames[fixed_.call.problem.backend].text; }
+  const fbn_private_traits& traits() const { return traits_; }
 
  private:
+  absl::Status ReadOperands(const tensorflow::OpKernel& kernel);
   absl::Status ReadScalars(tensorflow::OpKernelConstruction* c);
-  absl::Status ReadInputs(tensorflow::OpKernelConstruction* c, bool backward, Phase phase);
-  absl::Status CheckShapes(const ShapeOf& shape_of, Signature* signature) const;
+  absl::Status CheckX(Signature* signature) const;
 
-  fbn_problem problem_ = FBN_PROBLEM_INIT;
+  Signature fixed_;  // All that the shapes do not decide.
   std::vector<int64_t> axis_;
-  Inputs inputs_;
-  bool parameter_gradients_ = true;
+  fbn_private_traits traits_{};
 };
 
 // `axis` must be adjacent axes in order. `first` is counted from 0.
 absl::Status FindChannelAxes(const std::vector<int64_t>& axis, int rank, int* first);
 
 // The variance conversions' inputs after the first must be scalars.
-absl::Status CheckConversionInputs(int inputs, const Attributes::ShapeOf& shape_of);
+absl::Status CheckConversionInputs(int inputs, const ShapeOf& shape_of);
+
+// For any that the op definitions allow.
+fbn_dtype DtypeFor(tensorflow::DataType type);
 
 // With the message of this thread's last failed call.
 absl::Status ToStatus(fbn_status status);

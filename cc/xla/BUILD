@@ -5,7 +5,7 @@ cc_library(
     hdrs = ["handlers.h"],
     visibility = ["//cc/tf:__pkg__"],
     deps = [
-        "//cc/api:header",
+        "//cc/include",
         "@tensorflow//:xla_ffi",
     ],
 )
@@ -17,8 +17,8 @@ cc_library(
     visibility = ["//cc:__pkg__"],
     deps = [
         ":header",
+        "//cc/adapters",
         "//cc/api",
-        "//cc/api:framework_support",
     ],
     alwayslink = True,
 )

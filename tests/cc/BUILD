@@ -41,11 +41,26 @@ cc_test(
     ],
 )
 
+[
+    cc_test(
+        name = name,
+        srcs = [name + ".cc"],
+        deps = [
+            ":support",
+            "//cc/cuda:plans",
+        ],
+    )
+    for name in [
+        "allocation_test",
+        "ring_plan_test",
+    ]
+]
+
 cc_test(
-    name = "ring_plan_test",
-    srcs = ["ring_plan_test.cc"],
-    deps = [
-        ":support",
-        "//cc/cuda:plans",
+    name = "released_header_test",
+    srcs = [
+        "released_header_test.c",
+        "//tests/stored:c_api_1/fused_bn.h",
     ],
+    deps = ["//cc/api"],
 )

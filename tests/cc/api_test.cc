@@ -1,4 +1,5 @@
 // The C API's answers to bad arguments.
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <functional>

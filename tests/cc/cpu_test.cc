@@ -1,4 +1,5 @@
 // Every instruction set that this CPU has.
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -87,7 +88,7 @@ void Scale(const Backend& backend, int dtype, int64_t count, double alpha, const
   args.x = x, args.y = y, args.mean = &zero, args.variance = &one;
   std::vector<char> workspace(1 << 16);
   const Execution on = {sizeof(Execution), workspace.data(), workspace.size()};
-  EXPECT(Forward(backend, p, &args, &on).ok(), backend.Description());
+  EXPECT(Forward(backend, p, args, on).ok(), backend.Description());
 }
 
 void EverySixteenBitValue() {
@@ -142,7 +143,7 @@ void SiluOverTheRangeOfFloat() {
     return found == wanted || std::abs(found - wanted) <= 4 * 0x1p-24 * scale + 1e-35;
   };
   OnEachTarget([&](const Backend& backend) {
-    EXPECT(Forward(backend, p, &forward, &on).ok() && Backward(backend, p, &backward, &on).ok(),
+    EXPECT(Forward(backend, p, forward, on).ok() && Backward(backend, p, backward, on).ok(),
            backend.Description());
     for (size_t i = 0; i < x.size(); ++i) {
       const double v = x[i], sigmoid = 1 / (1 + std::exp(-v));

@@ -1,5 +1,5 @@
 // The GPU's plans are host code, so what the kernel assumes of them is tested without a GPU.
-#include "cc/cuda/ring_plan.h"
+#include "cc/cuda/ring/plan.h"
 
 #include <array>
 #include <random>

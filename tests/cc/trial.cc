@@ -178,7 +178,7 @@ class Trial {
     args.y = y_.data();
     if (usage_.in_place) y_ = x_, args.x = args.y = y_.data();
     if (p_.training) args.running_mean = mean_.data(), args.running_variance = variance_.data();
-    FBN_TRY(Forward(backend_, p_, &args, &on));
+    FBN_TRY(Forward(backend_, p_, args, on));
     Compare("y", y_, y, usage_.roundings > 1 ? Norm(before_) : 0.1 * Norm(before_));
     Compare("running mean", mean_, old_mean, 1);
     Compare("running variance", variance_, old_variance, 1);
@@ -217,7 +217,7 @@ class Trial {
     if (usage_.in_place) dx = dy, args.dy = args.dx = dx.data();
     args.dz = p_.has_side_input ? dz.data() : nullptr;
     args.dscale = dscale.data(), args.doffset = doffset.data();
-    FBN_TRY(Backward(backend_, p_, &args, &on));
+    FBN_TRY(Backward(backend_, p_, args, on));
     Compare("dx", dx, wanted_dx, Norm(terms));
     if (args.dz) Compare("dz", dz, g, size);
     Compare("dscale", dscale, products, size);

@@ -1,0 +1,106 @@
+// What happens to one item, for both the two-pass kernels and the ring.
+#pragma once
+
+#include "cc/core/activation.h"
+#include "cc/core/channel.h"
+#include "cc/cuda/common/coefficients.h"
+#include "cc/cuda/common/tiles.cuh"
+
+namespace fbn::cuda {
+
+// A slice's coefficients, in shared memory.
+template <class Real>
+struct SliceCoefficients {
+  alignas(16) Real values[kCoefficients][kMostWidth];
+  Real pivots[kMostWidth];  // What the ring's moments are shifted by.
+
+  FBN_DEVICE void Set(int channel, const Affine<Real>& affine) {
+    values[kMean][channel] = affine.mean;
+    values[kGain][channel] = affine.gain;
+    values[kBias][channel] = affine.bias;
+  }
+  FBN_DEVICE void Set(int channel, const Correction<Real>& correction) {
+    values[kSlope][channel] = correction.slope;
+    values[kConstant][channel] = correction.constant;
+  }
+};
+
+// One thread's coefficients, in registers. Those that a kernel never uses cost nothing.
+template <class Tile>
+class ItemArithmetic {
+ public:
+  static constexpr int kVector = Tile::kVector;
+  using Real = RealOf<typename Tile::T>;
+  using Item = Pack<typename Tile::T, kVector>;
+  using Values = Real[kVector];
+
+  FBN_DEVICE ItemArithmetic(const Tile& tile, const SliceCoefficients<Real>& slice) {
+    FBN_UNROLLED(row, kCoefficients) {
+      if constexpr (Tile::kLayout == Layout::kShortPlanes) {
+        FBN_UNROLLED(i, kVector) k_[row][i] = slice.values[row][tile.channel(i)];
+      } else {
+        const auto* from = static_cast<const Real*>(__builtin_assume_aligned(
+            &slice.values[row][tile.channel()], Tile::kChannels > 1 ? 16 : sizeof(Real)));
+        FBN_UNROLLED(i, Tile::kChannels) k_[row][i] = from[i];
+      }
+    }
+  }
+
+  static FBN_DEVICE void Unpack(const Item& item, Values& values) {
+    FBN_UNROLLED(i, kVector) values[i] = item[i];
+  }
+
+  FBN_DEVICE void Center(const Item& x, Values& centered) const {
+    FBN_UNROLLED(i, kVector) centered[i] = x[i] - K(kMean, i);
+  }
+
+  // Returns the ReLU mask's bits.
+  template <class Activation>
+  FBN_DEVICE unsigned Normalize(Activation activation, const Item& x, bool adds, const Item& side,
+                                Values& y) const {
+    Center(x, y);
+    BeforeActivation(y, adds, side, y);
+    unsigned positive = 0;
+    FBN_UNROLLED(i, kVector) {
+      if (y[i] > 0) positive |= 1U << i;
+    }
+    FBN_UNROLLED(i, kVector) y[i] = activation.Value(y[i]);
+    return positive;
+  }
+
+  // g = dy * the activation's slope.
+  template <class Activation>
+  FBN_DEVICE void Gate(Activation activation, const Values& centered, bool adds, const Item& side,
+                       const Item& dy, Values& g) const {
+    BeforeActivation(centered, adds, side, g);
+    FBN_UNROLLED(i, kVector) g[i] = dy[i] * activation.Slope(g[i]);
+  }
+
+  static FBN_DEVICE void GateByMask(unsigned positive, const Item& dy, Values& g) {
+    Unpack(dy, g);
+    FBN_UNROLLED(i, kVector) {
+      if (!(positive & 1U << i)) g[i] *= 0;  // NaN stays.
+    }
+  }
+
+  FBN_DEVICE void InputGradient(bool training, const Values& centered, const Values& g,
+                                Values& dx) const {
+    FBN_UNROLLED(i, kVector) {
+      dx[i] =
+          fma(g[i], K(kGain, i), training ? fma(centered[i], K(kSlope, i), K(kConstant, i)) : 0);
+    }
+  }
+
+ private:
+  FBN_DEVICE Real K(Coefficient row, int i) const { return k_[row][Tile::kChannels == 1 ? 0 : i]; }
+
+  FBN_DEVICE void BeforeActivation(const Values& centered, bool adds, const Item& side,
+                                   Values& v) const {
+    FBN_UNROLLED(i, kVector) v[i] = fma(centered[i], K(kGain, i), K(kBias, i));
+    if (adds) FBN_UNROLLED(i, kVector) v[i] += side[i];
+  }
+
+  Real k_[kCoefficients][Tile::kChannels];
+};
+
+}  // namespace fbn::cuda

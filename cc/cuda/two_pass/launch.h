@@ -1,0 +1,37 @@
+// The two-pass path's entry points. Args is ForwardArgs or BackwardArgs; T is the element type.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cc/core/partials.h"
+#include "cc/core/variance.h"
+#include "cc/cuda/two_pass/plan.h"
+
+namespace fbn::cuda {
+
+// The two-pass path takes every problem: Sums, FinishChannels, Elementwise.
+template <class T>
+struct TwoPass {
+  template <class Args>
+  static cudaError_t Sums(const Problem& p, const Args& args, const Tiling& tiling,
+                          double* partials, cudaStream_t stream);
+
+  // Inference needs no coefficients.
+  template <class Args>
+  static cudaError_t Elementwise(const Problem& p, const Args& args, const Tiling& tiling,
+                                 const void* coefficients, bool launches_early,
+                                 cudaStream_t stream);
+};
+
+// Merges the partials. Writes the vectors in args, the coefficients, and `totals` unless null.
+template <class Args>
+cudaError_t FinishChannels(const Problem& p, const Args& args,
+                           const PartialTable<const double>& partials, void* coefficients,
+                           double* totals, cudaStream_t stream);
+
+cudaError_t ConvertVariance(const VarianceConversion& conversion, cudaStream_t stream);
+
+// The compute capability that the code for the current GPU was compiled for, such as 80.
+cudaError_t CompiledArchitecture(int* architecture);
+
+}  // namespace fbn::cuda

@@ -1,0 +1,14 @@
+// How the two-pass path is launched.
+#pragma once
+
+#include "cc/cuda/common/tiling.h"
+
+namespace fbn::cuda {
+
+inline constexpr int kTwoPassThreads = 512;
+
+// `alignment` is as in tiling.h. The tensors are not empty.
+Tiling PlanSums(const Problem& p, uintptr_t alignment, const Device& device);
+Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, const Device& device);
+
+}  // namespace fbn::cuda
