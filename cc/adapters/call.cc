@@ -39,6 +39,7 @@ fbn_backward_args BackwardArgsOf(const Call& call, const Buffers& b) {
   fbn_backward_args args = FBN_BACKWARD_ARGS_INIT;
   BindShared(call, b, kReplicaSums, &args);
   args.dy = b[kDy].data;
+  if (!call.problem.training && args.y) args.x = nullptr;
   (call.problem.training ? args.saved_mean : args.mean) = b[kMean].data;
   (call.problem.training ? args.saved_inv_variance : args.variance) = b[kVariance].data;
   args.replica_sums = static_cast<const double*>(b[kReplicaSums].data);
@@ -64,18 +65,19 @@ fbn_status Run(const Call& call, const Buffers& b, fbn_execution on) {
     case Step::kForward: {
       if (on_cpu) AdviseHugePages(b, {kY, kReserve});
       const fbn_forward_args args = ForwardArgsOf(call, b);
-      return fbn_forward(p, &args, &on);
+      return fbn_private_forward(p, call.pooling, &args, &on);
     }
     case Step::kMoments:
       return fbn_moments(p, b[kX].data, static_cast<double*>(b[kMoments].data), &on);
     case Step::kBackward: {
       if (on_cpu) AdviseHugePages(b, {kDx, kDz});
       const fbn_backward_args args = BackwardArgsOf(call, b);
-      return fbn_backward(p, &args, &on);
+      return fbn_private_backward(p, call.pooling, &args, &on);
     }
     case Step::kGradientSums: {
       const fbn_backward_args args = BackwardArgsOf(call, b);
-      return fbn_gradient_sums(p, &args, static_cast<double*>(b[kSums].data), &on);
+      return fbn_private_gradient_sums(p, call.pooling, &args, static_cast<double*>(b[kSums].data),
+                                       &on);
     }
   }
   return FBN_INTERNAL;

@@ -16,6 +16,7 @@ constexpr bool IsBackward(Step step) {
 struct Call {
   Step step = Step::kForward;
   fbn_problem problem = FBN_PROBLEM_INIT;
+  fbn_private_pooling pooling{};
 };
 
 // Calls function(name, member) for what XLA carries from the compiler to the handler.
@@ -34,6 +35,19 @@ void ForEachMember(AnyCall& call, const Function& function) {
   function("bessel", p.bessel);
   function("activation", p.activation);
   function("has_side_input", p.has_side_input);
+  function("add_after_activation", p.add_after_activation);
+  function("shares_device", p.shares_device);
+  auto& w = call.pooling;
+  function("window", w.window);
+  if (w.window == 0) return;
+  function("height", w.height);
+  function("width", w.width);
+  function("pooled_height", w.pooled_height);
+  function("pooled_width", w.pooled_width);
+  function("top", w.top);
+  function("left", w.left);
+  function("pads_with_zeros", w.pads_with_zeros);
+  function("nan_rule", w.nan_rule);
 }
 
 struct Buffer {

@@ -45,6 +45,7 @@ Status Offer(const Entry& entry, const Problem& p, bool will_run) {
                        kDeviceNames[p.device].text);
   }
   if (!entry.get) return NotBuilt();
+  if (Pools(p) && !entry.traits.is_native) return Unsupported("it does not pool");
   if (will_run || !entry.traits.is_native) FBN_TRY(entry.get().Available());
   return entry.get().Accepts(p);
 }
@@ -54,10 +55,11 @@ void Log(const char* call, const Problem& p, const std::string& outcome) {
   constexpr size_t kMostRemembered = 4096;
   static auto& mutex = *new std::mutex;
   static auto& written = *new std::set<std::string>;
-  const std::string line = Concat("fused_bn: ", call, p.training ? " training [" : " inference [",
-                                  p.outer, ", ", p.channels, ", ", p.inner, "] ",
-                                  kDtypeNames[p.dtype].text, " ", p.has_side_input ? "add+" : "",
-                                  kActivationNames[p.activation].text, ": ", outcome, "\n");
+  const std::string line =
+      Concat("fused_bn: ", call, p.training ? " training [" : " inference [", p.outer, ", ",
+             p.channels, ", ", p.inner, "] ", kDtypeNames[p.dtype].text, " ",
+             AddsBefore(p) ? "add+" : "", kActivationNames[p.activation].text,
+             AddsAfter(p) ? "+add" : "", Pools(p) ? "+pool" : "", ": ", outcome, "\n");
   const std::lock_guard lock(mutex);
   if (written.size() == kMostRemembered) written.clear();
   if (written.insert(line).second) std::fputs(line.c_str(), stderr);

@@ -40,11 +40,13 @@ fbn_status Guard(const Function& function) noexcept {
 
 // Calls function(the back end, the problem).
 template <class Function>
-fbn_status OnBackend(const Problem* problem, const char* call, const Function& function) {
+fbn_status OnBackend(const fbn_problem* problem, const Pooling& pooling, const char* call,
+                     const Function& function) {
   return Guard([&] {
     Problem p;
+    p.pooling = pooling;
     const Backend* backend = nullptr;
-    FBN_TRY(ReadStruct("problem", problem, &p));
+    FBN_TRY(ReadStruct<fbn_problem>("problem", problem, &p));
     FBN_TRY(ChooseBackend(p, call, &backend));
     return function(*backend, p);
   });
@@ -52,9 +54,9 @@ fbn_status OnBackend(const Problem* problem, const char* call, const Function& f
 
 // Calls function(the back end, the problem, the arguments, the execution).
 template <class Args, class Function>
-fbn_status Run(const char* call, const Problem* problem, const Args* given,
-               const Execution* execution, const Function& function) {
-  return OnBackend(problem, call, [&](const Backend& backend, const Problem& p) {
+fbn_status Run(const char* call, const fbn_problem* problem, const Pooling& pooling,
+               const Args* given, const Execution* execution, const Function& function) {
+  return OnBackend(problem, pooling, call, [&](const Backend& backend, const Problem& p) {
     Args args;
     Execution on;
     FBN_TRY(ReadStruct("args", given, &args));
@@ -128,29 +130,23 @@ fbn_status fbn_set_shape(fbn_problem* problem, int32_t rank, const int64_t* dims
 
 fbn_status fbn_query_sizes(const fbn_problem* problem, fbn_context* context,
                            size_t* forward_workspace, size_t* backward_workspace, size_t* reserve) {
-  return OnBackend(problem, nullptr, [&](const Backend& backend, const fbn_problem& p) {
-    fbn::Sizes sizes;
-    FBN_TRY(QuerySizes(backend, p, context, &sizes));
-    if (forward_workspace) *forward_workspace = sizes.forward_workspace;
-    if (backward_workspace) *backward_workspace = sizes.backward_workspace;
-    if (reserve) *reserve = sizes.reserve;
-    return Status();
-  });
+  return fbn_private_query_sizes(problem, {}, context, forward_workspace, backward_workspace,
+                                 reserve);
 }
 
 fbn_status fbn_forward(const fbn_problem* problem, const fbn_forward_args* args,
                        const fbn_execution* execution) {
-  return fbn::Run("forward", problem, args, execution, fbn::Forward);
+  return fbn_private_forward(problem, {}, args, execution);
 }
 
 fbn_status fbn_backward(const fbn_problem* problem, const fbn_backward_args* args,
                         const fbn_execution* execution) {
-  return fbn::Run("backward", problem, args, execution, fbn::Backward);
+  return fbn_private_backward(problem, {}, args, execution);
 }
 
 fbn_status fbn_moments(const fbn_problem* problem, const void* x, double* moments,
                        const fbn_execution* execution) {
-  return OnBackend(problem, "moments", [&](const Backend& backend, const fbn_problem& p) {
+  return OnBackend(problem, {}, "moments", [&](const Backend& backend, const fbn::Problem& p) {
     fbn_execution on;
     FBN_TRY(fbn::ReadStruct("execution", execution, &on));
     return ComputeMoments(backend, p, x, moments, on);
@@ -159,10 +155,7 @@ fbn_status fbn_moments(const fbn_problem* problem, const void* x, double* moment
 
 fbn_status fbn_gradient_sums(const fbn_problem* problem, const fbn_backward_args* args,
                              double* sums, const fbn_execution* execution) {
-  return fbn::Run(
-      "gradient sums", problem, args, execution,
-      [&](const Backend& backend, const fbn_problem& p, const fbn_backward_args& given,
-          const fbn_execution& on) { return ComputeGradientSums(backend, p, given, sums, on); });
+  return fbn_private_gradient_sums(problem, {}, args, sums, execution);
 }
 
 fbn_status fbn_variance_to_inv_variance(int32_t device, int32_t dtype, int64_t count,
@@ -213,10 +206,44 @@ fbn_private_traits fbn_private_traits_of(const char* backend) {
 }
 
 fbn_private_needs fbn_private_backward_needs(const char* backend, const char* activation,
-                                             bool training, bool has_side_input) {
-  fbn_problem p = FBN_PROBLEM_INIT;
+                                             bool training, bool has_side_input,
+                                             bool add_after_activation) {
+  fbn::Problem p{};
   p.activation = FindName(fbn::kActivationNames, activation);
   p.training = training;
   p.has_side_input = has_side_input;
+  p.add_after_activation = add_after_activation;
   return p.activation < 0 ? fbn::Needs{} : fbn::BackwardNeeds(p, fbn_private_traits_of(backend));
+}
+
+fbn_status fbn_private_query_sizes(const fbn_problem* problem, const fbn_private_pooling& pooling,
+                                   fbn_context* context, size_t* forward_workspace,
+                                   size_t* backward_workspace, size_t* reserve) {
+  return OnBackend(problem, pooling, nullptr, [&](const Backend& backend, const fbn::Problem& p) {
+    fbn::Sizes sizes;
+    FBN_TRY(QuerySizes(backend, p, context, &sizes));
+    if (forward_workspace) *forward_workspace = sizes.forward_workspace;
+    if (backward_workspace) *backward_workspace = sizes.backward_workspace;
+    if (reserve) *reserve = sizes.reserve;
+    return Status();
+  });
+}
+
+fbn_status fbn_private_forward(const fbn_problem* problem, const fbn_private_pooling& pooling,
+                               const fbn_forward_args* args, const fbn_execution* execution) {
+  return fbn::Run("forward", problem, pooling, args, execution, fbn::Forward);
+}
+
+fbn_status fbn_private_backward(const fbn_problem* problem, const fbn_private_pooling& pooling,
+                                const fbn_backward_args* args, const fbn_execution* execution) {
+  return fbn::Run("backward", problem, pooling, args, execution, fbn::Backward);
+}
+
+fbn_status fbn_private_gradient_sums(const fbn_problem* problem, const fbn_private_pooling& pooling,
+                                     const fbn_backward_args* args, double* sums,
+                                     const fbn_execution* execution) {
+  return fbn::Run(
+      "gradient sums", problem, pooling, args, execution,
+      [&](const Backend& backend, const fbn::Problem& p, const fbn_backward_args& given,
+          const fbn_execution& on) { return ComputeGradientSums(backend, p, given, sums, on); });
 }

@@ -6,9 +6,9 @@
 
 namespace fbn {
 
-Status SetShape(Problem* p, int32_t rank, const int64_t* dims, int32_t layout, int32_t mode,
+Status SetShape(fbn_problem* p, int32_t rank, const int64_t* dims, int32_t layout, int32_t mode,
                 int64_t* parameter_dims) {
-  Problem unused;  // What is written here lies in every version of the struct.
+  fbn_problem unused;  // What is written here lies in every version of the struct.
   FBN_TRY(ReadStruct("problem", p, &unused));
   if (rank < 2) return InvalidArgument("rank is ", rank, ": it must be at least 2");
   FBN_TRY(CheckRequired("dims", dims, rank, sizeof(int64_t)));

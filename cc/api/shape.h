@@ -6,7 +6,7 @@
 namespace fbn {
 
 // As fbn_set_shape.
-Status SetShape(Problem* p, int32_t rank, const int64_t* dims, int32_t layout, int32_t mode,
+Status SetShape(fbn_problem* p, int32_t rank, const int64_t* dims, int32_t layout, int32_t mode,
                 int64_t* parameter_dims);
 
 }  // namespace fbn

@@ -20,7 +20,7 @@ struct Versions;
     static constexpr size_t kFirstSize = offsetof(Struct, last) + sizeof(Struct::last); \
   }
 
-FBN_VERSIONS(Problem, FBN_PROBLEM_INIT, reserved);
+FBN_VERSIONS(fbn_problem, FBN_PROBLEM_INIT, reserved);
 FBN_VERSIONS(ForwardArgs, FBN_FORWARD_ARGS_INIT, replicas);
 FBN_VERSIONS(BackwardArgs, FBN_BACKWARD_ARGS_INIT, replicas);
 FBN_VERSIONS(Execution, FBN_EXECUTION_INIT, context);  // NOLINT(bugprone-sizeof-expression)

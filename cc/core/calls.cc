@@ -31,9 +31,16 @@ Status Prepare(const Backend& backend, const Problem& p, const Execution& on,
   return CheckExecution(on, sizes->*workspace);
 }
 
-Status CheckPhase(const Problem& p, const char* name, const double* table) {
-  if (!p.training) return InvalidArgument("training is 0, but only training has ", name);
-  return CheckRequired(name, table, p.channels, sizeof(double));
+// Back ends go by GatesByResult.
+Status BackwardOfInference(const Backend& backend, Problem p, BackwardArgs args,
+                           const Execution& on) {
+  if (args.x) {
+    args.y = nullptr;
+  } else {
+    args.x = args.y;
+    p.has_side_input = 0;  // It is part of y.
+  }
+  return backend.Backward(p, args, on);
 }
 
 Status BackwardFromScratch(const Backend& backend, const Problem& p, BackwardArgs args,
@@ -87,7 +94,8 @@ Status Backward(const Backend& backend, const Problem& p, const BackwardArgs& ar
     FBN_TRY(CheckRequired("saved_mean", args.saved_mean, VectorBytes(p), 1));
   }
   if (p.channels == 0) return {};
-  if (p.training && !args.saved_mean) return BackwardFromScratch(backend, p, args, on);
+  if (!p.training) return BackwardOfInference(backend, p, args, on);
+  if (!args.saved_mean) return BackwardFromScratch(backend, p, args, on);
   return backend.Backward(p, args, on);
 }
 
@@ -95,7 +103,8 @@ Status ComputeMoments(const Backend& backend, const Problem& p, const void* x, d
                       const Execution& on) {
   Sizes sizes;
   FBN_TRY(Prepare(backend, p, on, &Sizes::forward_workspace, &sizes));
-  FBN_TRY(CheckPhase(p, "moments", moments));
+  if (!p.training) return InvalidArgument("training is 0, but only training has moments");
+  FBN_TRY(CheckRequired("moments", moments, p.channels, sizeof(double)));
   FBN_TRY(CheckRequired("x", x, TensorBytes(p), ElementBytes(p.dtype)));
   return p.channels == 0 ? Status() : backend.ComputeMoments(p, x, moments, on);
 }
@@ -104,10 +113,14 @@ Status ComputeGradientSums(const Backend& backend, const Problem& p, const Backw
                            double* sums, const Execution& on) {
   Sizes sizes;
   FBN_TRY(Prepare(backend, p, on, &Sizes::backward_workspace, &sizes));
-  FBN_TRY(CheckPhase(p, "sums", sums));
-  FBN_TRY(CheckRequired("saved_mean", args.saved_mean, VectorBytes(p), 1));
+  FBN_TRY(CheckRequired("sums", sums, p.channels, sizeof(double)));
+  if (p.training) FBN_TRY(CheckRequired("saved_mean", args.saved_mean, VectorBytes(p), 1));
+  FBN_TRY(CheckRequired("x", args.x, TensorBytes(p), 1));
   FBN_TRY(CheckBackwardInputs(p, args, sizes.reserve, backend.traits()));
-  return p.channels == 0 ? Status() : backend.ComputeGradientSums(p, args, sums, on);
+  BackwardArgs own = args;
+  own.y = nullptr;
+  own.replica_sums = nullptr;
+  return p.channels == 0 ? Status() : backend.ComputeGradientSums(p, own, sums, on);
 }
 
 }  // namespace fbn

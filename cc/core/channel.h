@@ -19,7 +19,8 @@ struct Affine {
   Real bias;
 };
 
-// dx = g * gain + (x - mean) * slope + constant: what the batch's statistics add to the gradient.
+// dx = (g + (x - mean) * slope) * gain + constant: what the batch's statistics add to the gradient.
+// With the gain inside it, the slope of a widely spread x would underflow.
 template <class Real>
 struct Correction {
   Real slope;
@@ -149,9 +150,10 @@ class BackwardChannel {
 
   FBN_HOST_DEVICE Correction<Real> Resolve(const Problem& /*p*/, const Partial& sums) {
     sums_ = sums;
-    const double share = -static_cast<double>(affine().gain) / sums.count;
+    const double share = -1 / sums.count;
     const double slope = share * normalization_.inv_variance * ScaleGradient();
-    return {static_cast<Real>(slope), static_cast<Real>(share * sums.first - slope * residual_)};
+    const double constant = (share * sums.first - slope * residual_) * affine().gain;
+    return {static_cast<Real>(slope), static_cast<Real>(constant)};
   }
 
   // After Resolve.

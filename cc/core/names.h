@@ -28,6 +28,8 @@ inline constexpr std::array kActivationNames = {
     Name{FBN_ACTIVATION_NONE, "none"},   Name{FBN_ACTIVATION_RELU, "relu"},
     Name{FBN_ACTIVATION_RELU6, "relu6"}, Name{FBN_ACTIVATION_LEAKY_RELU, "leaky_relu"},
     Name{FBN_ACTIVATION_SILU, "silu"},   Name{FBN_ACTIVATION_HARD_SILU, "hard_silu"},
+    Name{FBN_ACTIVATION_GELU, "gelu"},   Name{FBN_ACTIVATION_GELU_TANH, "gelu_tanh"},
+    Name{FBN_ACTIVATION_MISH, "mish"},   Name{FBN_ACTIVATION_ELU, "elu"},
 };
 
 // Whether an array can be indexed by its entries' `value`.

@@ -4,17 +4,28 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cc/include/fused_bn.h"
+#include "cc/include/private.h"
 
 #ifdef __CUDACC__
 #define FBN_HOST_DEVICE __host__ __device__ __forceinline__
 #else
-#define FBN_HOST_DEVICE inline
+#define FBN_HOST_DEVICE inline __attribute__((always_inline))
+#endif
+
+#ifdef __CUDA_ARCH__
+#define FBN_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#else
+#define FBN_UNROLLED(i, count) for (int i = 0; i < (count); ++i)
 #endif
 
 namespace fbn {
 
-using Problem = fbn_problem;
+using Pooling = fbn_private_pooling;
+
+struct Problem : fbn_problem {
+  Pooling pooling;
+};
+
 using ForwardArgs = fbn_forward_args;
 using BackwardArgs = fbn_backward_args;
 using Execution = fbn_execution;
@@ -56,6 +67,28 @@ constexpr size_t RealBytes(int dtype) { return dtype == FBN_FLOAT64 ? 8 : 4; }
 
 constexpr size_t TensorBytes(const Problem& p) { return Elements(p) * ElementBytes(p.dtype); }
 constexpr size_t VectorBytes(const Problem& p) { return p.channels * RealBytes(p.dtype); }
+
+constexpr bool Pools(const Problem& p) { return p.pooling.window != 0; }
+
+// Of y: `outer`, unless it is pooled.
+constexpr int64_t ResultRows(const Problem& p) {
+  const Pooling& w = p.pooling;
+  return Pools(p) ? p.outer / w.height / w.width * w.pooled_height * w.pooled_width : p.outer;
+}
+constexpr size_t ResultBytes(const Problem& p) {
+  return ResultRows(p) * p.inner * p.channels * ElementBytes(p.dtype);
+}
+
+// Without an activation, the two orders are the same.
+constexpr bool AddsAfter(const Problem& p) {
+  return p.has_side_input && p.add_after_activation && p.activation != FBN_ACTIVATION_NONE;
+}
+constexpr bool AddsBefore(const Problem& p) { return p.has_side_input && !AddsAfter(p); }
+
+// Whether backward takes the activation's slope from y, which then stands in args.x too.
+constexpr bool GatesByResult(const Problem& p, const BackwardArgs& args) {
+  return !p.training && args.y;
+}
 
 constexpr bool Blends(const fbn_blend& blend) { return blend.alpha != 1 || blend.beta != 0; }
 

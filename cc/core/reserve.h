@@ -1,6 +1,9 @@
-// The reserve that `cpu` and `cuda` share. Inference has none. Training has:
+// The reserve that `cpu` and `cuda` share. Training has:
 //   double[channels]  what rounding the mean to Real lost
 //   the ReLU mask     for add + ReLU: one bit per element, padded with zeros to 32 bits
+// With pooling, training and inference then have two tensors like y, each aligned to 16 bytes:
+//   the winners       the x that each maximum came from
+//   the taps          its place in the window, row by row, or kNoTap
 #pragma once
 
 #include "cc/core/problem.h"
@@ -10,12 +13,12 @@ namespace fbn {
 inline constexpr int64_t kMaskTileChannels = 64;
 
 constexpr bool KeepsMask(const Problem& p) {
-  return p.training && p.has_side_input && p.activation == FBN_ACTIVATION_RELU;
+  return p.training && AddsBefore(p) && p.activation == FBN_ACTIVATION_RELU;
 }
 
 // Whether backward needs the side input to find the activation's slope.
 constexpr bool RereadsSideInput(const Problem& p) {
-  return p.has_side_input && p.activation != FBN_ACTIVATION_NONE && !KeepsMask(p);
+  return AddsBefore(p) && p.activation != FBN_ACTIVATION_NONE && !KeepsMask(p);
 }
 
 constexpr size_t MaskBytes(const Problem& p) {
@@ -26,7 +29,17 @@ constexpr size_t ResidualBytes(const Problem& p) {
   return p.training ? p.channels * sizeof(double) : 0;
 }
 
-constexpr size_t ReserveBytes(const Problem& p) { return ResidualBytes(p) + MaskBytes(p); }
+// Where padding won.
+inline constexpr int kNoTap = -1;
+
+constexpr size_t WinnersOffset(const Problem& p) { return RoundUp<size_t>(ResidualBytes(p), 16); }
+constexpr size_t TapsOffset(const Problem& p) {
+  return WinnersOffset(p) + RoundUp<size_t>(ResultBytes(p), 16);
+}
+
+constexpr size_t ReserveBytes(const Problem& p) {
+  return Pools(p) ? TapsOffset(p) + ResultBytes(p) : ResidualBytes(p) + MaskBytes(p);
+}
 
 // Bits follow the elements' order, lowest first, unless the mask is tiled: then they are
 // [channels / 64, outer, 64], so that a GPU working on 64 channels writes whole sectors.

@@ -19,7 +19,11 @@ constexpr Needs BackwardNeeds(const Problem& p, const BackendTraits& traits) {
   Needs needs{};
   needs.mask = traits.is_native && KeepsMask(p);
   needs.side_input = RereadsSideInput(p) || (KeepsMask(p) && !needs.mask);
-  needs.y = traits.gates_relu_by_y && p.training && p.activation == FBN_ACTIVATION_RELU;
+  const bool ends_in_relu = p.activation == FBN_ACTIVATION_RELU && !AddsAfter(p);
+  const bool ends_in_relu6 = p.activation == FBN_ACTIVATION_RELU6 && !AddsAfter(p);
+  needs.y = traits.gates_relu_by_y && p.training && ends_in_relu;
+  needs.y_suffices = !p.training && !Pools(p) &&
+                     (ends_in_relu || ends_in_relu6 || p.activation == FBN_ACTIVATION_NONE);
   return needs;
 }
 

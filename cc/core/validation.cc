@@ -28,6 +28,10 @@ Status CheckTensor(const Problem& p, const char* name, const void* pointer) {
   return CheckRequired(name, pointer, TensorBytes(p), ElementBytes(p.dtype));
 }
 
+Status CheckResult(const Problem& p, const char* name, const void* pointer) {
+  return CheckRequired(name, pointer, ResultBytes(p), ElementBytes(p.dtype));
+}
+
 Status CheckPair(const Problem& p, Named first, Named second) {
   if (!first.pointer != !second.pointer) {
     return InvalidArgument(first.pointer ? second.name : first.name, " is NULL: give both ",
@@ -80,6 +84,7 @@ bool Overlap(const void* a, const void* b, size_t bytes) {
 }
 
 Status CheckInPlace(const Problem& p, Named output, std::initializer_list<Named> inputs) {
+  if (Pools(p)) return {};  // Its tensors differ in size, and only our own kernels pass them.
   for (const Named& input : inputs) {
     if (output.pointer != input.pointer && Overlap(output.pointer, input.pointer, TensorBytes(p))) {
       return InvalidArgument(output.name, " at ", output.pointer, " overlaps ", input.name, " at ",
@@ -126,6 +131,8 @@ Status CheckProblem(const Problem& p) {
   FBN_TRY(CheckEnum("has_side_input", p.has_side_input, 2));
   FBN_TRY(CheckEnum("deterministic", p.deterministic, 2));
   FBN_TRY(CheckEnum("reserved", p.reserved, 1));
+  FBN_TRY(CheckEnum("add_after_activation", p.add_after_activation, 2));
+  FBN_TRY(CheckEnum("shares_device", p.shares_device, 2));
   FBN_TRY(CheckEpsilon(p.epsilon));
   if (!(p.factor >= 0 && p.factor <= 1)) {
     return InvalidArgument("factor is ", p.factor, ": it must be from 0 to 1");
@@ -154,7 +161,7 @@ Status CheckExecution(const Execution& on, size_t workspace_bytes) {
 
 Status CheckForward(const Problem& p, const ForwardArgs& args, size_t reserve_bytes) {
   FBN_TRY(CheckTensor(p, "x", args.x));
-  FBN_TRY(CheckTensor(p, "y", args.y));
+  FBN_TRY(CheckResult(p, "y", args.y));
   if (p.has_side_input) FBN_TRY(CheckTensor(p, "side_input", args.side_input));
   FBN_TRY(CheckInPlace(p, {"y", args.y}, {{"x", args.x}, {"side_input", args.side_input}}));
   FBN_TRY(CheckParameters(p, args));
@@ -177,11 +184,14 @@ Status CheckForward(const Problem& p, const ForwardArgs& args, size_t reserve_by
 
 Status CheckBackwardInputs(const Problem& p, const BackwardArgs& args, size_t reserve_bytes,
                            const BackendTraits& traits) {
-  FBN_TRY(CheckTensor(p, "dy", args.dy));
-  FBN_TRY(CheckTensor(p, "x", args.x));
+  FBN_TRY(CheckResult(p, "dy", args.dy));
   const Needs needs = BackwardNeeds(p, traits);
-  if (needs.side_input) FBN_TRY(CheckTensor(p, "side_input", args.side_input));
-  if (needs.y) FBN_TRY(CheckTensor(p, "y", args.y));
+  const bool y_replaces_x = needs.y_suffices && !args.x && args.y && !args.dscale && !args.doffset;
+  if (!y_replaces_x) {
+    FBN_TRY(CheckTensor(p, "x", args.x));
+    if (needs.side_input) FBN_TRY(CheckTensor(p, "side_input", args.side_input));
+  }
+  if (needs.y || y_replaces_x) FBN_TRY(CheckResult(p, "y", args.y));
   FBN_TRY(CheckParameters(p, args));
   FBN_TRY(CheckAligned({{"dscale", args.dscale}, {"doffset", args.doffset}}, RealBytes(p.dtype)));
   FBN_TRY(CheckBlend("parameter_blend", args.parameter_blend));

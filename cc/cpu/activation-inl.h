@@ -1,7 +1,9 @@
 // The activations on vectors. cc/core/activation.h has them on scalars, with the same kinks.
 #pragma once
 
-#include "cc/cpu/vector-inl.h"
+#include "cc/core/activation.h"
+#include "cc/core/pooling.h"
+#include "cc/cpu/exponential-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
@@ -13,6 +15,7 @@ enum class Gate { kNone, kRelu, kSilu, kMask, kAny };
 // Calls function(the problem's Gate, as a constant).
 template <class Function>
 HWY_INLINE void WithGate(const Problem& p, const Function& function) {
+  if (DropsPadding(p)) return function(std::integral_constant<Gate, Gate::kAny>());
   if (p.activation == FBN_ACTIVATION_NONE)
     return function(std::integral_constant<Gate, Gate::kNone>());
   if (KeepsMask(p)) return function(std::integral_constant<Gate, Gate::kMask>());
@@ -24,8 +27,9 @@ HWY_INLINE void WithGate(const Problem& p, const Function& function) {
 }
 
 // For Gate::kAny it chooses per vector, by a branch that predicts perfectly.
-template <class D>
+template <class T>
 class Activation {
+  using D = TagOf<T>;
   using V = hn::Vec<D>;
   using Real = hn::TFromD<D>;
 
@@ -47,6 +51,14 @@ class Activation {
         return hn::Mul(v, Sigmoid(v));
       case FBN_ACTIVATION_HARD_SILU:
         return hn::Mul(v, hn::Mul(Relu6(hn::Add(v, All(3))), All(1.0 / 6)));
+      case FBN_ACTIVATION_GELU:
+        return Smooth<false>(Gelu<sizeof(T) == 2>(), v);
+      case FBN_ACTIVATION_GELU_TANH:
+        return Smooth<false>(GeluTanh(), v);
+      case FBN_ACTIVATION_MISH:
+        return Smooth<false>(Mish(), v);
+      case FBN_ACTIVATION_ELU:
+        return Smooth<false>(Elu<false>(), v);
     }
     __builtin_unreachable();
   }
@@ -69,6 +81,14 @@ class Activation {
         return hn::IfThenZeroElse(
             hn::Le(v, All(-3)),
             hn::IfThenElse(hn::Ge(v, All(3)), All(1), hn::MulAdd(v, All(1.0 / 3), All(0.5))));
+      case FBN_ACTIVATION_GELU:
+        return Smooth<true>(Gelu<sizeof(T) == 2>(), v);
+      case FBN_ACTIVATION_GELU_TANH:
+        return Smooth<true>(GeluTanh(), v);
+      case FBN_ACTIVATION_MISH:
+        return Smooth<true>(Mish(), v);
+      case FBN_ACTIVATION_ELU:
+        return Smooth<true>(Elu<false>(), v);
     }
     __builtin_unreachable();
   }
@@ -102,7 +122,7 @@ class Activation {
 
   static HWY_INLINE V Sigmoid(V v) {
     if constexpr (sizeof(Real) == 4) {
-      return hn::Div(All(1), OnePlusExpOfMinus(v));
+      return hn::Div(All(1), Exponential(hn::Neg(v)).Plus(1));
     } else {
       const V limit = All(700);  // Keeps Exp normal.
       const V exponential = hn::Exp(D(), hn::Clamp(hn::Neg(v), hn::Neg(limit), limit));
@@ -111,25 +131,72 @@ class Activation {
     }
   }
 
-  // For float, and much shorter than Exp, which also serves results too small to matter here.
-  // With -v = n ln 2 + r and a whole n, this is 1 + 2^n e^r.
-  static HWY_INLINE V OnePlusExpOfMinus(V v) {
-    constexpr double kLn2 = 0.6931471805599453;
-    constexpr double kShortLn2 = 0x1.62ep-1;  // Its products with n are exact.
-    // Adding this rounds to a whole number, and leaves its biased exponent in the lowest bits.
-    const V rounder = All(0x1.8p23 + 127);
-    v = hn::Clamp(v, All(-128 * kLn2), All(80));  // 2^128 comes out as infinity.
-    const V rounded = hn::NegMulAdd(v, All(1 / kLn2), rounder);
-    const V n = hn::Sub(rounded, rounder);
-    const V r = hn::NegMulAdd(n, All(kLn2 - kShortLn2), hn::NegMulSub(n, All(kShortLn2), v));
-    const V power =
-        hn::BitCast(D(), hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>(), rounded)));
-    // A minimax fit, within 4e-9 of e^r.
-    const V square = hn::Mul(r, r);
-    V sum = hn::MulAdd(square, All(0.001381454), hn::MulAdd(r, All(0.008368745), All(0.04166839)));
-    sum = hn::MulAdd(square, sum, hn::MulAdd(r, All(0.16666521), All(0.49999994)));
-    sum = hn::MulAdd(square, sum, hn::Add(r, All(1)));
-    return hn::MulAdd(sum, power, All(1));
+  static HWY_INLINE V AtLeast(V v, double least) {
+    return hn::IfThenElse(hn::Lt(v, All(least)), All(least), v);
+  }
+  static HWY_INLINE V AtMost(V v, double most) {
+    return hn::IfThenElse(hn::Gt(v, All(most)), All(most), v);
+  }
+
+  // In float64, which is for checking rather than speed, lane by lane.
+  template <bool kSlope, class Scalar>
+  static HWY_INLINE V Smooth(Scalar scalar, V v) {
+    if constexpr (sizeof(Real) == 4) {
+      return OnFloats<kSlope>(scalar, v);
+    } else {
+      double lanes[kLanes<T>];
+      Store(v, lanes);
+      for (double& lane : lanes) lane = OnDouble<kSlope>(scalar, lane);
+      return Load(lanes);
+    }
+  }
+
+  template <bool kSlope, class Scalar>
+  static HWY_NOINLINE double OnDouble(Scalar scalar, double v) {
+    return kSlope ? scalar.Slope(v) : scalar.Value(v);
+  }
+
+  template <bool kSlope, bool kCoarse>
+  static HWY_INLINE V OnFloats(Gelu<kCoarse> gelu, V v) {
+    constexpr auto kTerms = NormalTail<kCoarse>::Terms();
+    const V a = AtMost(hn::Abs(v), gelu.kReach);
+    const V bell = Exponential(hn::Mul(hn::Mul(a, a), All(-0.5))).Value();
+    const V t = hn::Div(All(1), hn::MulAdd(a, All(NormalTail<kCoarse>::kRate), All(1)));
+    V sum = All(kTerms[0]);
+#pragma GCC unroll 8
+    for (size_t i = 1; i < kTerms.size(); ++i) sum = hn::MulAdd(sum, t, All(kTerms[i]));
+    if constexpr (!kSlope) return hn::NegMulAdd(hn::Mul(a, hn::Mul(sum, t)), bell, Relu(v));
+    const V at_minus_a = hn::Mul(hn::MulSub(sum, t, hn::Mul(a, All(gelu.kDensityAtZero))), bell);
+    return hn::IfThenElse(hn::Lt(v, All(0)), at_minus_a, hn::Sub(All(1), at_minus_a));
+  }
+
+  template <bool kSlope>
+  static HWY_INLINE V OnFloats(GeluTanh gelu, V v) {
+    v = AtLeast(kSlope ? AtMost(v, gelu.kReach) : v, -gelu.kReach);
+    const V square = hn::Mul(v, v);
+    const V gate = Sigmoid(hn::Mul(v, hn::MulAdd(square, All(gelu.kCubic), All(gelu.kLinear))));
+    if constexpr (!kSlope) return hn::Mul(v, gate);
+    const V inner = hn::Mul(v, hn::MulAdd(square, All(3 * gelu.kCubic), All(gelu.kLinear)));
+    return hn::MulAdd(inner, hn::Mul(gate, hn::Sub(All(1), gate)), gate);
+  }
+
+  template <bool kSlope>
+  static HWY_INLINE V OnFloats(Mish mish, V v) {
+    v = AtLeast(v, mish.kLeast);
+    const V bounded = AtMost(v, mish.kMost);
+    const V e = Exponential(bounded).Value();
+    const V n = hn::Mul(e, hn::Add(e, All(2)));
+    if constexpr (!kSlope) return hn::Mul(v, hn::Div(n, hn::Add(n, All(2))));
+    const V reciprocal = hn::Div(All(1), hn::Add(n, All(2)));
+    const V rise = hn::Mul(hn::Mul(bounded, All(4)), hn::Sub(n, e));
+    return hn::Mul(hn::MulAdd(rise, reciprocal, n), reciprocal);
+  }
+
+  template <bool kSlope>
+  static HWY_INLINE V OnFloats(Elu<false> /*elu*/, V v) {
+    const Exponential e(v);
+    return hn::IfThenElse(hn::Lt(v, All(0)), kSlope ? e.Value() : e.MinusOne(),
+                          kSlope ? hn::IfThenElse(hn::IsNaN(v), v, All(1)) : v);
   }
 
   fbn_activation kind_;

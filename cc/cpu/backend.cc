@@ -3,7 +3,7 @@
 #include "cc/core/arena.h"
 #include "cc/core/channel.h"
 #include "cc/core/environment.h"
-#include "cc/core/reserve.h"
+#include "cc/core/pooling.h"
 #include "cc/cpu/parallel.h"
 #include "cc/cpu/reduction.h"
 
@@ -12,6 +12,10 @@ namespace {
 
 // A larger output leaves its core's cache anyway, and fetching its old lines would halve the speed.
 constexpr size_t kLeastStreamedBytes = size_t{2} << 20;
+
+// In blocks: long enough to pay for starting its streams, and short enough to share out.
+constexpr int64_t kLeastSpan = 1024;
+constexpr int64_t kMostSpan = 4096;
 
 struct MomentSummer {
   using Sums = MomentSums;
@@ -56,13 +60,16 @@ template <class Real>
 class Call {
  public:
   Call(const Target& target, const Problem& p, const Execution& on)
-      : kernels_(target.kernels(DtypeOf(p.dtype))),
+      : kernels_(target.kernels(DtypeOf(p.dtype), target.many_streams)),
+        many_streams_(target.many_streams),
         p_(p),
         pool_(on.pool),
-        reduction_(p, kernels_.many_streams),
+        winners_(WinnersProblem(p)),
+        moments_(p, many_streams_),
+        gradient_sums_(winners_, many_streams_),
         arena_(on.workspace) {
-    partials_ = {arena_.Take<double>(reduction_.parts() * 3 * p.channels), reduction_.parts(),
-                 p.channels};
+    const int64_t parts = std::max(moments_.parts(), gradient_sums_.parts());
+    partials_ = arena_.Take<double>(parts * 3 * p.channels);
     for (void** values : {&k_.mean, &k_.gain, &k_.bias, &k_.slope, &k_.constant}) {
       *values = arena_.Take<Real>(p.channels + kMostLanes);
     }
@@ -71,15 +78,14 @@ class Call {
   size_t workspace_bytes() const { return arena_.bytes(); }
 
   void Moments(const void* x, const PartialTable<double>& moments) const {
-    Reduce([&] { return MomentSummer{kernels_, p_, x}; });
-    EachTotal<MomentSums>(nullptr, 0,
+    EachTotal<MomentSums>(SumMoments(x),
                           [&](int64_t c, const Partial& total) { moments.Set(0, c, total); });
   }
 
   void Forward(const ForwardArgs& args) const {
     if (p_.training) {
-      if (!args.replica_moments) Reduce([&] { return MomentSummer{kernels_, p_, args.x}; });
-      EachTotal<MomentSums>(args.replica_moments, args.replicas,
+      const Table replicas{args.replica_moments, args.replicas, p_.channels};
+      EachTotal<MomentSums>(replicas.values ? replicas : SumMoments(args.x),
                             [&](int64_t c, const Partial& total) {
                               ForwardChannel<Real> channel(args, c);
                               Set(c, channel.Resolve(p_, total));
@@ -89,6 +95,10 @@ class Call {
       EachChannel([&](int64_t c) { Set(c, GivenNormalization<Real>(p_, args, c).affine()); });
     }
     if (!args.y) return;
+    if (Pools(p_)) {
+      return EachRowSpan(ResultRows(p_),
+                         [&](const Span& span) { kernels_.pool(p_, args, k_, span); });
+    }
     const bool in_place = args.y == args.x || args.y == args.side_input;
     EachSpan(in_place, [&](const Span& span) { kernels_.normalize(p_, args, k_, span); });
   }
@@ -96,9 +106,11 @@ class Call {
   // Also stores the parameter gradients, and the sums if `sums` is not null.
   void Sums(const BackwardArgs& args, double* sums) const {
     EachChannel([&](int64_t c) { Set(c, BackwardChannel<Real>(p_, args, c).affine()); });
-    if (!NeedsGradientSums(p_, args)) return;
-    if (!args.replica_sums) Reduce([&] { return GradientSummer<Real>{kernels_, p_, args, k_}; });
-    EachTotal<GradientSums>(args.replica_sums, args.replicas, [&](int64_t c, const Partial& total) {
+    if (!sums && !NeedsGradientSums(p_, args)) return;
+    const Table replicas{args.replica_sums, args.replicas, p_.channels};
+    const Table table = replicas.values ? replicas : SumGradients(WinnersArgs(p_, args));
+    EachTotal<GradientSums>(table, [&](int64_t c, Partial total) {
+      if (!replicas.values) total.count = ValuesPerChannel(p_);  // See WinnersProblem.
       if (sums) PartialTable<double>{sums, 1, p_.channels}.Set(0, c, total);
       BackwardChannel<Real> channel(p_, args, c);
       const Correction<Real> correction = channel.Resolve(p_, total);
@@ -110,24 +122,38 @@ class Call {
 
   void Backward(const BackwardArgs& args) const {
     Sums(args, nullptr);
+    if (Pools(p_)) {
+      return EachRowSpan(
+          p_.outer, [&](const Span& span) { kernels_.pooled_input_gradient(p_, args, k_, span); });
+    }
     const bool in_place = args.dx == args.dy || args.dx == args.x;
     EachSpan(in_place, [&](const Span& span) { kernels_.input_gradient(p_, args, k_, span); });
   }
 
  private:
-  template <class MakeSummer>
-  void Reduce(const MakeSummer& make_summer) const {
-    ParallelFor(pool_, reduction_.tasks(), Elements(p_), [&](int64_t task) {
-      auto summer = make_summer();
-      reduction_.Run(task, partials_, summer);
-    });
+  using Table = PartialTable<const double>;
+
+  Table SumMoments(const void* x) const {
+    return Reduce(moments_, [&] { return MomentSummer{kernels_, p_, x}; });
   }
 
-  // Merges the replicas' table, or else our parts, in order. Calls function(channel, total).
+  Table SumGradients(const BackwardArgs& args) const {
+    return Reduce(gradient_sums_,
+                  [&] { return GradientSummer<Real>{kernels_, winners_, args, k_}; });
+  }
+
+  template <class MakeSummer>
+  Table Reduce(const Reduction& reduction, const MakeSummer& make_summer) const {
+    ParallelFor(pool_, reduction.tasks(), Elements(p_), [&](int64_t task) {
+      auto summer = make_summer();
+      reduction.Run(task, {partials_, reduction.parts(), p_.channels}, summer);
+    });
+    return {partials_, reduction.parts(), p_.channels};
+  }
+
+  // Merges the parts in order. Calls function(channel, total).
   template <class Sums, class Function>
-  void EachTotal(const double* replica_table, int64_t replicas, const Function& function) const {
-    const PartialTable<const double> table{replica_table ? replica_table : partials_.values,
-                                           replica_table ? replicas : partials_.parts, p_.channels};
+  void EachTotal(const Table& table, const Function& function) const {
     ForChannelRuns(pool_, p_.channels, 32 + 8 * table.parts, [&](int64_t begin, int64_t end) {
       Sums sums[kChannelsPerRun];
       for (int64_t c = begin; c < end; ++c) sums[c - begin].pivot = PivotOf(table, c);
@@ -149,13 +175,24 @@ class Call {
   template <class Function>
   void EachSpan(bool in_place, const Function& function) const {
     const int64_t elements = Elements(p_);
-    // Long enough to pay for starting its streams, and short enough to share out.
-    const int64_t length = std::clamp<int64_t>(elements / kBlock / 64, 1024, 4096) * kBlock;
+    const int64_t length =
+        std::clamp<int64_t>(elements / kBlock / 64, kLeastSpan, kMostSpan) * kBlock;
     const int64_t spans = CeilDiv(elements, length);
-    const bool streams = !in_place && TensorBytes(p_) >= kLeastStreamedBytes;
+    const bool around_cache = !in_place && TensorBytes(p_) >= kLeastStreamedBytes;
     ParallelFor(pool_, spans, elements, [&](int64_t task) {
       const int64_t begin = (spans - 1 - task) * length;
-      function(Span{begin, std::min(begin + length, elements), streams});
+      function(Span{begin, std::min(begin + length, elements), around_cache, many_streams_});
+    });
+  }
+
+  template <class Function>
+  void EachRowSpan(int64_t rows, const Function& function) const {
+    const int64_t length = CeilDiv(kLeastSpan * kBlock, p_.channels);
+    const int64_t spans = CeilDiv(rows, length);
+    const bool around_cache = TensorBytes(p_) >= kLeastStreamedBytes;
+    ParallelFor(pool_, spans, Elements(p_), [&](int64_t task) {
+      const int64_t begin = (spans - 1 - task) * length;
+      function(Span{begin, std::min(begin + length, rows), around_cache, many_streams_});
     });
   }
 
@@ -172,11 +209,14 @@ class Call {
   }
 
   Kernels kernels_;
+  bool many_streams_;
   const Problem& p_;
   const fbn_thread_pool* pool_;
-  Reduction reduction_;
+  Problem winners_;
+  Reduction moments_;
+  Reduction gradient_sums_;
   Arena arena_;
-  PartialTable<double> partials_{};
+  double* partials_;
   Coefficients k_{};
 };
 
@@ -209,9 +249,7 @@ class CpuBackend final : public Backend {
 
   Status ComputeGradientSums(const Problem& p, const BackwardArgs& args, double* sums,
                              const Execution& on) const override {
-    BackwardArgs local = args;
-    local.replica_sums = nullptr;
-    return Run(p, on, [&](const auto& call) { call.Sums(local, sums); });
+    return Run(p, on, [&](const auto& call) { call.Sums(args, sums); });
   }
 
   Status Convert(const VarianceConversion& conversion, void* /*stream*/) const override {

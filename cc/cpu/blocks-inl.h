@@ -138,18 +138,19 @@ class MaskCursor {
 };
 
 // Calls function(start, size, channels, cursor) for each block of the span; it advances the last
-// two. For kManyStreams, several parts of the span take turns.
+// two. For many streams, several parts of the span take turns.
 template <class MakeChannels, class Function>
 HWY_INLINE void ForEachBlock(const Problem& p, const Span& span, const MakeChannels& make_channels,
                              const Function& function) {
-  constexpr int64_t kStreams = kManyStreams ? 8 : 1;
+  constexpr int64_t kMostStreams = 8;
+  const int64_t count = span.many_streams ? kMostStreams : 1;
   struct Stream {
     decltype(make_channels(0)) channels;
     MaskCursor cursor;
   };
   // An odd number of blocks, so that the streams do not reach the ends of pages together.
-  const int64_t length = (CeilDiv(span.end - span.begin, kStreams * kBlock) | 1) * kBlock;
-  Stream streams[kStreams] = {};
+  const int64_t length = (CeilDiv(span.end - span.begin, count * kBlock) | 1) * kBlock;
+  Stream streams[kMostStreams] = {};
   for (int64_t i = 0, start = span.begin; start < span.end; ++i, start += length) {
     streams[i] = Stream{make_channels(start), MaskCursor(p, start)};
   }
@@ -162,14 +163,16 @@ HWY_INLINE void ForEachBlock(const Problem& p, const Span& span, const MakeChann
   }
 }
 
-// A whole block to read, padded with zeros at the tensor's end. Null for a null tensor.
+// A whole block to read, padded with zeros at the tensor's end. Null for a null tensor. It fetches
+// the block that is `ahead` bytes on.
 template <class T>
-HWY_INLINE const T* InputBlock(const void* tensor, int64_t start, int64_t size, T* padded) {
+HWY_INLINE const T* InputBlock(const void* tensor, int64_t start, int64_t size, size_t ahead,
+                               T* padded) {
   if (!tensor) return nullptr;
   const T* block = static_cast<const T*>(tensor) + start;
   if (HWY_LIKELY(size == kBlock)) {
     for (size_t line = 0; line < kBlock * sizeof(T); line += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(block) + kPrefetchBytes + line);
+      __builtin_prefetch(reinterpret_cast<const char*>(block) + ahead + line);
     }
     return block;
   }
@@ -191,7 +194,7 @@ class OutputBlocks {
 
   HWY_INLINE void Open(int64_t start, int64_t size) {
     block_ = streams_ || size < kBlock ? staging_ : tensor_ + start;
-    if (HWY_UNLIKELY(size < kBlock && beta_ != 0)) InputBlock(tensor_, start, size, staging_);
+    if (HWY_UNLIKELY(size < kBlock && beta_ != 0)) InputBlock(tensor_, start, size, 0, staging_);
   }
 
   HWY_INLINE void Put(int64_t i, VecOf<T> value) const {

@@ -12,50 +12,57 @@ template <class T, Gate kGate, class MakeChannels>
 void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients k, const Span span,
                    const MakeChannels& make_channels) {
   const TagOf<T> d;
-  const Activation<TagOf<T>> activation(p);
+  const Activation<T> activation(p);
+  const size_t ahead = PrefetchBytes(span.many_streams);
   const void* const side_input =
       kGate == Gate::kRelu || kGate == Gate::kSilu ? nullptr : args.side_input;
+  const bool adds_after = kGate == Gate::kAny && AddsAfter(p);
   uint8_t* const mask = MaskIn(p, args.reserve);
   alignas(64) T scratch[3][kBlock];
-  OutputBlocks<T> y(args.y, args.blend, span.streams, scratch[2]);
+  OutputBlocks<T> y(args.y, args.blend, span.around_cache, scratch[2]);
   ForEachBlock(p, span, make_channels,
                [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) FBN_LOOP_BODY {
-                 const T* x = InputBlock(args.x, start, size, scratch[0]);
-                 const T* side = InputBlock(side_input, start, size, scratch[1]);
+                 const T* x = InputBlock(args.x, start, size, ahead, scratch[0]);
+                 const T* side = InputBlock(side_input, start, size, ahead, scratch[1]);
                  y.Open(start, size);
                  uint64_t positive = 0;
                  for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
                    auto v = hn::MulAdd(hn::Sub(Load(x + i), channels.Get(k.mean)),
                                        channels.Get(k.gain), channels.Get(k.bias));
-                   if (kGate == Gate::kMask || side) v = hn::Add(v, Load(side + i));
+                   if (kGate == Gate::kMask || (side && !adds_after))
+                     v = hn::Add(v, Load(side + i));
                    if (kGate == Gate::kMask)
                      positive |= hn::BitsFromMask(d, hn::Gt(v, hn::Zero(d))) << i;
-                   y.Put(i, activation.Value(kGate, v));
+                   v = activation.Value(kGate, v);
+                   y.Put(i, adds_after ? hn::Add(v, Load(side + i)) : v);
                  }
                  y.Close(start, size);
                  if (kGate == Gate::kMask && mask) cursor.Write(mask, positive, size);
                });
-  if (span.streams) hwy::FlushStream();
+  if (span.around_cache) hwy::FlushStream();
 }
 
 template <class T, Gate kGate, class MakeChannels>
 void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coefficients k,
                        const Span span, const MakeChannels& make_channels) {
   const TagOf<T> d;
-  const Activation<TagOf<T>> activation(p);
+  const Activation<T> activation(p);
+  const size_t ahead = PrefetchBytes(span.many_streams);
   const bool training = p.training;
+  const bool by_result = GatesByResult(p, args);
+  const bool adds_after = kGate == Gate::kAny && AddsAfter(p);
   const void* const side_input =
       kGate == Gate::kAny && RereadsSideInput(p) ? args.side_input : nullptr;
   const uint8_t* const mask = MaskIn(p, args.reserve);
   alignas(64) T scratch[5][kBlock];
-  OutputBlocks<T> dx(args.dx, args.data_blend, span.streams, scratch[3]);
-  OutputBlocks<T> dz(args.dz, args.data_blend, span.streams, scratch[4]);
+  OutputBlocks<T> dx(args.dx, args.data_blend, span.around_cache, scratch[3]);
+  OutputBlocks<T> dz(args.dz, args.data_blend, span.around_cache, scratch[4]);
   ForEachBlock(
       p, span, make_channels,
       [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) FBN_LOOP_BODY {
-        const T* x = InputBlock(args.x, start, size, scratch[0]);
-        const T* dy = InputBlock(args.dy, start, size, scratch[1]);
-        const T* side = InputBlock(side_input, start, size, scratch[2]);
+        const T* x = InputBlock(args.x, start, size, ahead, scratch[0]);
+        const T* dy = InputBlock(args.dy, start, size, ahead, scratch[1]);
+        const T* side = InputBlock(side_input, start, size, ahead, scratch[2]);
         const uint64_t positive = kGate == Gate::kMask ? cursor.Read(mask, size) : 0;
         dx.Open(start, size);
         if (args.dz) dz.Open(start, size);
@@ -66,20 +73,21 @@ void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coeffici
           if (kGate == Gate::kMask) {
             g = hn::Mul(g, OnesAt(d, positive >> i));
           } else if (kGate != Gate::kNone) {
-            const auto normalized = hn::MulAdd(centered, gain, channels.Get(k.bias));
+            const auto normalized =
+                by_result ? Load(x + i) : hn::MulAdd(centered, gain, channels.Get(k.bias));
             g = hn::Mul(g, activation.Slope(
                                kGate, side ? hn::Add(normalized, Load(side + i)) : normalized));
           }
-          const auto correction =
-              training ? hn::MulAdd(centered, channels.Get(k.slope), channels.Get(k.constant))
-                       : hn::Zero(d);
-          dx.Put(i, hn::MulAdd(g, gain, correction));
-          if (args.dz) dz.Put(i, g);
+          const auto side_gradient = adds_after ? Load(dy + i) : g;  // Before dx overwrites it.
+          dx.Put(i, training ? hn::MulAdd(hn::MulAdd(centered, channels.Get(k.slope), g), gain,
+                                          channels.Get(k.constant))
+                             : hn::Mul(g, gain));
+          if (args.dz) dz.Put(i, side_gradient);
         }
         dx.Close(start, size);
         if (args.dz) dz.Close(start, size);
       });
-  if (span.streams) hwy::FlushStream();
+  if (span.around_cache) hwy::FlushStream();
 }
 
 template <class T>

@@ -2,26 +2,32 @@
 #include "cc/cpu/kernels.h"
 
 #include "cc/cpu/elementwise-inl.h"
+#include "cc/cpu/pooling-inl.h"
 #include "cc/cpu/sums-inl.h"
 
 namespace fbn::cpu::HWY_NAMESPACE {
 
 template <class T>
-constexpr Kernels KernelsFor() {
-  return {kManyStreams,        &Element<T>,   &AddMoments<T>,
-          &AddGradientSums<T>, &Normalize<T>, &InputGradient<T>};
+constexpr Kernels KernelsFor(bool many_streams) {
+  return {&Element<T>,
+          many_streams ? &AddMoments<T, true> : &AddMoments<T, false>,
+          many_streams ? &AddGradientSums<T, true> : &AddGradientSums<T, false>,
+          &Normalize<T>,
+          &InputGradient<T>,
+          &Pool<T>,
+          &PooledInputGradient<T>};
 }
 
-Kernels GetKernels(fbn_dtype dtype) {
+Kernels GetKernels(fbn_dtype dtype, bool many_streams) {
   switch (dtype) {
     case FBN_FLOAT32:
-      return KernelsFor<float>();
+      return KernelsFor<float>(many_streams);
     case FBN_FLOAT16:
-      return KernelsFor<hwy::float16_t>();
+      return KernelsFor<hwy::float16_t>(many_streams);
     case FBN_BFLOAT16:
-      return KernelsFor<hwy::bfloat16_t>();
+      return KernelsFor<hwy::bfloat16_t>(many_streams);
     case FBN_FLOAT64:
-      return KernelsFor<double>();
+      return KernelsFor<double>(many_streams);
   }
   __builtin_unreachable();
 }

@@ -46,11 +46,11 @@ struct ColumnSums {
 struct Span {
   int64_t begin;
   int64_t end;
-  bool streams;  // Whether to write around the cache.
+  bool around_cache;  // How to write.
+  bool many_streams;  // As in Target.
 };
 
 struct Kernels {
-  bool many_streams;  // Whether they would rather read many places in turn than one in order.
   double (*element)(const void* tensor, int64_t index);
   // Each adds to `sums`, as MomentSums and GradientSums do. `columns` is indexed by entry.
   void (*add_moments)(const Problem& p, const void* x, const Matrix& matrix,
@@ -61,8 +61,13 @@ struct Kernels {
                     const Span& span);
   void (*input_gradient)(const Problem& p, const BackwardArgs& args, const Coefficients& channels,
                          const Span& span);
+  // The same two with pooling. Their spans count rows: of y, and of x.
+  void (*pool)(const Problem& p, const ForwardArgs& args, const Coefficients& channels,
+               const Span& span);
+  void (*pooled_input_gradient)(const Problem& p, const BackwardArgs& args,
+                                const Coefficients& channels, const Span& span);
 };
 
-using KernelsOf = Kernels (*)(fbn_dtype dtype);
+using KernelsOf = Kernels (*)(fbn_dtype dtype, bool many_streams);
 
 }  // namespace fbn::cpu

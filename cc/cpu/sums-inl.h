@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "cc/core/pooling.h"
 #include "cc/cpu/activation-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -27,7 +28,7 @@ struct Tile {
 
 // Calls function(tile, its number of rows) to cover the matrix. For kManyStreams, the rows of a
 // tile come from different bands of the matrix.
-template <class T, class Function>
+template <class T, bool kManyStreams, class Function>
 HWY_INLINE void ForEachTile(const Matrix& matrix, const Function& function) {
   const int64_t band = matrix.rows / kTileRows;
   for (int64_t top = 0; top < band; ++top) {
@@ -72,7 +73,7 @@ class Lookahead {
 
 // Lanes past the matrix's last column read whatever follows, except at the tensor's end, where the
 // tile is copied first.
-template <class T>
+template <class T, bool kManyStreams>
 class TileReader {
  public:
   TileReader(const Problem& p, const void* tensor, const Matrix& matrix)
@@ -84,7 +85,7 @@ class TileReader {
       const T* const row = at;
       at += stride;
       if constexpr (kManyStreams) {
-        __builtin_prefetch(reinterpret_cast<const char*>(row) + kPrefetchBytes);
+        __builtin_prefetch(reinterpret_cast<const char*>(row) + PrefetchBytes(true));
       } else {
         __builtin_prefetch(tensor + ahead);
       }
@@ -168,12 +169,12 @@ HWY_INLINE void FlushMoments(int64_t rows, V shift, V sum, V squares, const Colu
   }
 }
 
-template <class T>
+template <class T, bool kManyStreams>
 void AddMoments(const Problem& p, const void* x, const Matrix& matrix, const ColumnSums& sums) {
   const TagOf<T> d;
-  TileReader<T> reader(p, x, matrix);
+  TileReader<T, kManyStreams> reader(p, x, matrix);
   Lookahead<T> lookahead(matrix);
-  ForEachTile<T>(matrix, [&](const Tile& tile, auto rows) FBN_LOOP_BODY {
+  ForEachTile<T, kManyStreams>(matrix, [&](const Tile& tile, auto rows) FBN_LOOP_BODY {
     auto values = reader.Open(tile, rows);
     VecOf<T> shift[kTileVectors<T>], sum[kTileVectors<T>], squares[kTileVectors<T>];
     const T* const first = values.Next(lookahead.Next());
@@ -233,23 +234,24 @@ class TileMask {
   int64_t bits_per_row_ = 0;
 };
 
-template <class T>
+template <class T, bool kManyStreams>
 void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficients& columns,
                      const Matrix& matrix, const ColumnSums& sums) {
   using Real = RealOf<T>;
   const TagOf<T> d;
-  const Activation<TagOf<T>> activation(p);
-  TileReader<T> x(p, args.x, matrix);
-  TileReader<T> dy(p, args.dy, matrix);
-  TileReader<T> side(p, args.side_input, matrix);
+  const Activation<T> activation(p);
+  TileReader<T, kManyStreams> x(p, args.x, matrix);
+  TileReader<T, kManyStreams> dy(p, args.dy, matrix);
+  TileReader<T, kManyStreams> side(p, args.side_input, matrix);
   TileMask mask(p, args.reserve, matrix);
   WithGate(p, [&](auto gate) HWY_ATTR {
     Lookahead<T> lookahead(matrix);
     const bool adds = gate == Gate::kAny && RereadsSideInput(p);
-    ForEachTile<T>(matrix, [&](const Tile& tile, int64_t rows) FBN_LOOP_BODY {
+    const bool drops = gate == Gate::kAny && DropsPadding(p);
+    ForEachTile<T, kManyStreams>(matrix, [&](const Tile& tile, int64_t rows) FBN_LOOP_BODY {
       auto xs = x.Open(tile, rows);
       auto dys = dy.Open(tile, rows);
-      auto sides = adds ? side.Open(tile, rows) : xs;
+      auto sides = adds || drops ? side.Open(tile, rows) : xs;
       if (gate == Gate::kMask) mask.Open(tile);
       const int64_t entry = matrix.EntryOf(tile.column);
       VecOf<T> mean[kTileVectors<T>], gain[kTileVectors<T>], bias[kTileVectors<T>];
@@ -264,7 +266,7 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
         const int64_t ahead = lookahead.Next();
         const T* const x_row = xs.Next(ahead);
         const T* const dy_row = dys.Next(ahead);
-        const T* const side_row = adds ? sides.Next(ahead) : nullptr;
+        const T* const side_row = adds || drops ? sides.Next(ahead) : nullptr;
         const uint32_t positive = gate == Gate::kMask ? mask.Next() : 0;
         ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
           const auto centered = hn::Sub(Load(x_row + at), mean[i]);
@@ -276,6 +278,7 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
             g = hn::Mul(g, activation.Slope(
                                gate, adds ? hn::Add(normalized, Load(side_row + at)) : normalized));
           }
+          if (drops) g = hn::IfThenZeroElse(hn::IsNegative(Load(side_row + at)), g);
           sum[i] = hn::Add(sum[i], g);
           products[i] = hn::MulAdd(g, centered, products[i]);
         });

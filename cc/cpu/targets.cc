@@ -7,9 +7,9 @@
 namespace fbn::cpu {
 
 // Highway's namespaces, which kernels.cc fills.
-#define FBN_DECLARE_TARGET(name)       \
-  namespace name {                     \
-  Kernels GetKernels(fbn_dtype dtype); \
+#define FBN_DECLARE_TARGET(name)                          \
+  namespace name {                                        \
+  Kernels GetKernels(fbn_dtype dtype, bool many_streams); \
   }
 
 #ifdef __x86_64__
@@ -37,11 +37,12 @@ std::vector<Target> SupportedTargets() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512cd");
+  const bool is_xeon = avx512 && __builtin_cpu_is("intel");
   std::vector<Target> targets;
-  if (avx512) targets.push_back({"avx512", &N_AVX3::GetKernels});
-  if (avx2) targets.push_back({"avx2", &N_AVX2::GetKernels});
-  if (sse4) targets.push_back({"sse4", &N_SSE4::GetKernels});
-  targets.push_back({"sse2", &N_SSE2::GetKernels});
+  if (avx512) targets.push_back({"avx512", &N_AVX3::GetKernels, is_xeon});
+  if (avx2) targets.push_back({"avx2", &N_AVX2::GetKernels, is_xeon});
+  if (sse4) targets.push_back({"sse4", &N_SSE4::GetKernels, is_xeon});
+  targets.push_back({"sse2", &N_SSE2::GetKernels, is_xeon});
   return targets;
 }
 
@@ -49,7 +50,9 @@ std::vector<Target> SupportedTargets() {
 
 FBN_DECLARE_TARGET(N_NEON_WITHOUT_AES)
 
-std::vector<Target> SupportedTargets() { return {{"neon", &N_NEON_WITHOUT_AES::GetKernels}}; }
+std::vector<Target> SupportedTargets() {
+  return {{"neon", &N_NEON_WITHOUT_AES::GetKernels, false}};
+}
 
 #endif
 

@@ -30,12 +30,8 @@ using VecOf = hn::Vec<TagOf<T>>;
 template <class T>
 inline constexpr int64_t kLanes = HWY_LANES(RealOf<T>);
 
-// Whether to read many places in turn. A Xeon's core does that faster than it reads one in order,
-// and a Zen 3 EPYC's far slower. The instruction set stands in for the kind of core.
-inline constexpr bool kManyStreams = HWY_TARGET == HWY_AVX3;
-
 // How far along a stream to fetch.
-inline constexpr size_t kPrefetchBytes = kManyStreams ? 256 : 1024;
+constexpr size_t PrefetchBytes(bool many_streams) { return many_streams ? 256 : 1024; }
 
 template <class T>
 HWY_INLINE VecOf<T> Load(const T* from) {

@@ -7,22 +7,26 @@ NARROW_TYPES = [
     "__nv_bfloat16",
 ]
 
+ALL_TYPES = NARROW_TYPES + ["double"]
+
+SOURCES = {
+    "pooling": "two_pass/pooling.cu",
+    "ring": "ring/kernel.cu",
+    "two_pass": "two_pass/kernels.cu",
+}
+
 # One object per type, so that they compile side by side.
 OBJECTS = {
     name + "_" + type.strip("_"): (
         src,
         ["FBN_TYPE=" + type],
     )
-    for name, src, types in [
-        ("ring", "ring/kernel.cu", NARROW_TYPES),
-        (
-            "two_pass",
-            "two_pass/kernels.cu",
-            NARROW_TYPES + ["double"],
-        ),
-    ]
-    for type in types
-} | {"per_channel": ("two_pass/per_channel.cu", [])}
+    for name, src in SOURCES.items()
+    for type in (NARROW_TYPES if name == "ring" else ALL_TYPES)
+} | {
+    "per_channel": ("two_pass/per_channel.cu", []),
+    "probe": ("probe.cu", []),
+}
 
 PLANS = [
     "common/tiling.h",

@@ -4,7 +4,7 @@
 
 #include "cc/core/arena.h"
 #include "cc/core/channel.h"
-#include "cc/core/reserve.h"
+#include "cc/core/pooling.h"
 #include "cc/cuda/common/coefficients.h"
 #include "cc/cuda/device.h"
 #include "cc/cuda/ring/launch.h"
@@ -20,7 +20,8 @@ namespace {
 struct Workspace {
   Workspace(const Problem& p, void* base) {
     Arena arena(base);
-    partials = arena.Take<double>(MostParts(p) * 3 * p.channels);
+    partials =
+        arena.Take<double>(std::max(MostParts(p), MostParts(WinnersProblem(p))) * 3 * p.channels);
     coefficients = arena.Take<char>(kCoefficients * VectorBytes(p));
     bytes = arena.bytes();
   }
@@ -67,21 +68,24 @@ class Call {
     } else {
       alignment_ = Alignment(args.x, args.side_input, args.y);
     }
+    if (Pools(p)) alignment_ |= Alignment(args.reserve);
   }
 
   // Reduces, and writes what is per channel. `totals` may be null.
   Status SumsOnly(double* totals) {
-    FBN_TRY(CurrentDevice(&device_));
+    FBN_TRY(CurrentDevice(false, &device_));
     return Sums(nullptr, 0, totals);
   }
 
   Status Whole(bool needs_sums, const double* replica_table, const fbn_blend& blend) {
-    FBN_TRY(CurrentDevice(&device_));
-    if (Elements(p_) > 0 && !replica_table && !Blends(blend)) {
+    bool wants_ring = p_.training && !p_.shares_device && !replica_table && !Blends(blend);
+    if constexpr (kBackward) wants_ring &= !(AddsAfter(p_) && args_.dz);
+    FBN_TRY(CurrentDevice(wants_ring, &device_));
+    if (Elements(p_) > 0) {
       if (const auto plan = PlanRing(p_, kBackward, alignment_, device_)) {
         FBN_TRY(PrepareMask(plan->tiling));
         const cudaError_t error = LaunchRing(*plan);
-        // Refused where this process may use only some of the GPU.
+        // Refused where this stream alone may use only some of the GPU.
         const Status status = FromCuda(error, "launching the ring kernel");
         if (error != cudaErrorCooperativeLaunchTooLarge && error != cudaErrorNotSupported)
           return status;
@@ -113,10 +117,13 @@ class Call {
 
   Status Sums(const double* replica_table, int64_t replicas, double* totals) const {
     PartialTable<const double> table{replica_table, replicas, p_.channels};
-    if (!replica_table && Elements(p_) > 0) {
-      const Tiling tiling = PlanSums(p_, alignment_, device_);
+    const Problem p = kBackward ? WinnersProblem(p_) : p_;
+    if (!replica_table && Elements(p) > 0) {
+      Args args = args_;
+      if constexpr (kBackward) args = WinnersArgs(p_, args_);
+      const Tiling tiling = PlanSums(p, alignment_, device_);
       FBN_TRY(LaunchTwoPass(
-          [&](auto path) { return path.Sums(p_, args_, tiling, workspace_.partials, stream_); }));
+          [&](auto path) { return path.Sums(p, args, tiling, workspace_.partials, stream_); }));
       table = {workspace_.partials, tiling.parts, p_.channels};
     }
     return FromCuda(FinishChannels(p_, args_, table, workspace_.coefficients, totals, stream_),
@@ -124,8 +131,15 @@ class Call {
   }
 
   Status Elementwise() const {
-    const Tiling tiling = PlanElementwise(p_, kBackward, alignment_, device_);
     const void* coefficients = p_.training ? workspace_.coefficients : nullptr;
+    if (Pools(p_)) {
+      if (!kBackward && ResultRows(p_) == 0) return {};
+      const Tiling tiling = PlanPooled(p_, kBackward, alignment_, device_);
+      return LaunchTwoPass([&](auto path) {
+        return path.Pooled(p_, args_, tiling, coefficients, device_.launches_early, stream_);
+      });
+    }
+    const Tiling tiling = PlanElementwise(p_, kBackward, alignment_, device_);
     FBN_TRY(PrepareMask(tiling));
     return LaunchTwoPass([&](auto path) {
       return path.Elementwise(p_, args_, tiling, coefficients, device_.launches_early, stream_);

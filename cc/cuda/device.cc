@@ -4,12 +4,12 @@
 #include <mutex>
 
 #include "cc/core/environment.h"
-#include "cc/cuda/two_pass/launch.h"
+#include "cc/cuda/probe.h"
 
 namespace fbn::cuda {
 namespace {
 
-Status Query(int ordinal, Device* device) {
+Status Query(int ordinal, bool wants_ring, Device* device) {
   int cooperative = 0;
   for (const auto& [value, attribute] : {
            std::pair{&device->multiprocessors, cudaDevAttrMultiProcessorCount},
@@ -23,9 +23,13 @@ Status Query(int ordinal, Device* device) {
   if (const Status loaded = FromCuda(CompiledArchitecture(&architecture), "loading our kernels");
       !loaded.ok()) {
     return Unsupported(loaded.message(),
-                       "; rebuild on this machine, or with FUSED_BN_CUDA_ARCHS=all");
+                       ". This build has no machine code for this GPU, and no PTX ",
+                       "that its driver can compile: rebuild on this machine, or with ",
+                       "FUSED_BN_CUDA_ARCHS=all. The oldest GPU that we support is Volta");
   }
-  device->runs_ring = cooperative && architecture >= 80 && !EnvironmentFlag("FUSED_BN_TWO_PASS");
+  device->runs_ring = wants_ring && cooperative && architecture >= 80 &&
+                      !EnvironmentFlag("FUSED_BN_TWO_PASS") &&
+                      GrantsCooperativeLaunch(device->multiprocessors, device->shared_bytes);
   int driver = 0;
   FBN_TRY(FromCuda(cudaDriverGetVersion(&driver), "querying the driver"));
   // Older code lacks AwaitEarlierKernels, and older drivers were not tried.
@@ -51,18 +55,18 @@ Status CheckForDevices() {
   return Unsupported("no GPU is usable (", cudaGetErrorString(error), ")");
 }
 
-Status CurrentDevice(Device* device) {
+Status CurrentDevice(bool wants_ring, Device* device) {
   static auto& mutex = *new std::mutex;
-  static auto& known = *new std::map<int, Device>;
+  static auto& known = *new std::map<std::pair<int, bool>, Device>;
   int ordinal = 0;
   FBN_TRY(FromCuda(cudaGetDevice(&ordinal), "finding the current GPU"));
   const std::lock_guard lock(mutex);
-  if (const auto found = known.find(ordinal); found != known.end()) {
+  if (const auto found = known.find({ordinal, wants_ring}); found != known.end()) {
     *device = found->second;
     return {};
   }
-  FBN_TRY(Query(ordinal, device));
-  known[ordinal] = *device;
+  FBN_TRY(Query(ordinal, wants_ring, device));
+  known[{ordinal, wants_ring}] = *device;
   return {};
 }
 

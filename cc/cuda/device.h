@@ -11,8 +11,8 @@ Status FromCuda(cudaError_t error, const char* action);
 
 Status CheckForDevices();
 
-// The calling thread's current GPU.
-Status CurrentDevice(Device* device);
+// The calling thread's current GPU. Asking whether it runs the ring waits for other streams, once.
+Status CurrentDevice(bool wants_ring, Device* device);
 
 std::string DescribeDevices();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cc/core/arena.h"
+#include "cc/cudnn/traits.h"
 
 namespace fbn::cudnn {
 namespace {
@@ -79,7 +80,8 @@ class Steps {
     BackwardArgs args = FBN_BACKWARD_ARGS_INIT;
     args.dy = given.dy;
     Problem p = AsInference(c_.p.training ? 0 : c_.p.epsilon);
-    if (c_.p.training && p.activation == FBN_ACTIVATION_RELU) {
+    p.has_side_input = AddsBefore(p);
+    if (BackwardNeeds(c_.p, kTraits).y) {
       FBN_TRY(NeedConstants());
       p.has_side_input = 0;
       args.x = given.y, args.mean = c_.w.zeros, args.variance = c_.w.ones;
@@ -231,8 +233,9 @@ Status Call::Backward(const BackwardArgs& args) const {
   FBN_TRY(steps.FinishVector(b.doffset, args.parameter_blend, args.doffset));
   // cuDNN has no backward for given statistics, but its parameter gradients hold for them too.
   if (!p.training) return steps.DataGradientOfInference(args);
-  if (args.dz && (args.dz != gated || Blends(args.data_blend))) {
-    FBN_TRY(steps.Finish(gated, false, nullptr, args.data_blend, args.dz));
+  In dz = AddsAfter(p) ? args.dy : gated;
+  if (args.dz && (args.dz != dz || Blends(args.data_blend))) {
+    FBN_TRY(steps.Finish(dz, false, nullptr, args.data_blend, args.dz));
   }
   return b.dx == args.dx ? Status() : steps.Finish(b.dx, false, nullptr, args.data_blend, args.dx);
 }

@@ -38,8 +38,8 @@ Status Context::LeaseHandle(int device, Lease* lease) {
 }
 
 Status Context::FindEngines(int device, const Problem& p, Engines* engines) {
-  const Key key = {device, p.outer,    p.channels,   p.inner,         p.dtype,
-                   p.mode, p.training, p.activation, p.has_side_input};
+  const Key key = {device, p.outer,    p.channels,   p.inner,          p.dtype,
+                   p.mode, p.training, p.activation, p.has_side_input, AddsAfter(p)};
   {
     const std::lock_guard lock(mutex_);
     if (const auto found = cache_.find(key); found != cache_.end()) {

@@ -32,7 +32,7 @@ class Context {
   Status FindEngines(int device, const Problem& p, Engines* engines);
 
  private:
-  using Key = std::array<int64_t, 9>;
+  using Key = std::array<int64_t, 10>;
 
   const Library& library_;
   std::mutex mutex_;

@@ -1,5 +1,5 @@
 // cuDNN's batch norm for one shape, without blending or running statistics. Every buffer is given,
-// and none overlaps another. An engine does not change once made, so threads can share it.
+// and none overlaps another. Threads can share an engine, each with a handle of its own.
 #pragma once
 
 #include <memory>

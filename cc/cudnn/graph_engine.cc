@@ -1,6 +1,7 @@
 // cuDNN's graph API, through its C interface: cudnn-frontend would tie the build to one version's
 // headers, and the three graphs here have one operation each.
 #include <algorithm>
+#include <mutex>
 #include <vector>
 
 #include "cc/cudnn/engine.h"
@@ -92,6 +93,9 @@ class Plan {
                 .Set(kPackPointers, kTypePointer, count, static_cast<In>(pointers.begin()))
                 .Set(kPackWorkspace, kTypePointer, workspace)
                 .Finalize());
+    // cuDNN promises thread safety only for separate handles, and a plan holds the one that made
+    // it.
+    const std::lock_guard lock(executing_);
     return library_.Check(library_.call.execute(handle, nodes_.back().get(), pack.get()),
                           "running a graph");
   }
@@ -151,6 +155,7 @@ class Plan {
   std::vector<int64_t> ids_;
   std::vector<Node> nodes_;  // All that the plan refers to, and last the plan.
   size_t workspace_bytes_ = 0;
+  mutable std::mutex executing_;
 };
 
 class GraphEngine final : public Engine {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cc/cudnn/engine.h"
+#include "cc/cudnn/traits.h"
 
 namespace fbn::cudnn {
 namespace {
@@ -137,7 +138,7 @@ class ExEngine final : public PlainEngine {
     return {};
   }
 
-  bool fuses() const override { return p_.activation == FBN_ACTIVATION_RELU; }
+  bool fuses() const override { return BackwardNeeds(p_, kTraits).y; }
 
   Status Training(Handle handle, const Buffers& b, double epsilon) const override {
     Descriptor t = tensor_.get();
@@ -183,7 +184,7 @@ Status MakeExEngine(const Library& library, Handle handle, const Problem& p,
                     EnginePointer* engine) {
   // The size queries cannot decide this: they succeed for calls that fail.
   const Features& has = library.features;
-  const bool adds = p.has_side_input && p.activation == FBN_ACTIVATION_RELU;
+  const bool adds = AddsBefore(p) && p.activation == FBN_ACTIVATION_RELU;
   const bool dtype_fits = p.dtype == FBN_FLOAT16 || (has.ex_any_dtype && p.dtype != FBN_FLOAT64);
   const bool channels_fit = p.channels % 4 == 0 || (has.ex_any_channels && !adds);
   if (!has.ex || ModeOf(library, p) != kPersistent || !dtype_fits || !channels_fit) {

@@ -4,6 +4,8 @@
  *
  *   y = activation(scale * (x - mean) / sqrt(variance + epsilon) + offset + side_input)
  *
+ * With add_after_activation, side_input is added to the activation's result instead.
+ *
  * "Tensors" (x, y, side_input, dy, dx, dz) are dense [outer, channels, inner] arrays of the
  * problem's dtype. "Vectors" have one value per channel: float, or double for FBN_FLOAT64.
  * The caller owns all memory, which lies on the problem's device and is aligned to its element
@@ -28,7 +30,7 @@
 extern "C" {
 #endif
 
-#define FBN_API_VERSION 1
+#define FBN_API_VERSION 2
 #define FBN_EXPORT __attribute__((visibility("default")))
 
 /* The largest dimension, and the largest number of elements. */
@@ -67,7 +69,12 @@ enum fbn_activation {
   FBN_ACTIVATION_RELU6 = 2,
   FBN_ACTIVATION_LEAKY_RELU = 3,
   FBN_ACTIVATION_SILU = 4,
-  FBN_ACTIVATION_HARD_SILU = 5
+  FBN_ACTIVATION_HARD_SILU = 5,
+  /* Since version 2: */
+  FBN_ACTIVATION_GELU = 6,      /* The exact form. */
+  FBN_ACTIVATION_GELU_TANH = 7, /* The approximation. */
+  FBN_ACTIVATION_MISH = 8,
+  FBN_ACTIVATION_ELU = 9 /* With alpha 1. */
 };
 
 /* What to compute. A backward call takes the problem of its forward call. */
@@ -89,6 +96,11 @@ typedef struct fbn_problem {
   int32_t backend;       /* fbn_backend */
   int32_t deterministic; /* 1: a back end that cannot promise repeatable bits declines. */
   int32_t reserved;      /* 0 */
+  /* Since version 2: */
+  int32_t add_after_activation; /* 1: y = activation(...) + side_input, whose gradient is dy. */
+  /* 1: other streams run long kernels, such as an all-reduce. `cuda` then takes its two-pass path,
+   * since its single kernel would wait for the whole GPU. */
+  int32_t shares_device;
 } fbn_problem;
 #define FBN_PROBLEM_INIT {sizeof(fbn_problem), 1e-3, 1.0, 0.2, 1, 1}
 
@@ -132,10 +144,13 @@ typedef struct fbn_backward_args {
   fbn_blend parameter_blend; /* Of dscale and doffset. */
   const void* dy;
   const void* x;
-  /* As in forward, if the problem has an activation too. Training with ReLU on `cpu` or `cuda`
+  /* As in forward, if an activation follows its addition. Training with ReLU on `cpu` or `cuda`
    * does not need it. */
   const void* side_input;
-  const void* y; /* Forward's result, unblended. Only `cudnn` needs it, to train with ReLU. */
+  /* Forward's result, unblended. `cudnn` needs it to train with ReLU. In a data-only backward with
+   * given statistics, it can replace x and side_input, which are then NULL, if the last step of
+   * forward is ReLU or ReLU6 or there is no activation. */
+  const void* y;
   const void* scale;
   const void* offset;
   const void* mean; /* Inference: the given statistics. */
@@ -220,8 +235,8 @@ FBN_EXPORT fbn_status fbn_backward(const fbn_problem* problem, const fbn_backwar
 FBN_EXPORT fbn_status fbn_moments(const fbn_problem* problem, const void* x, double* moments,
                                   const fbn_execution* execution);
 
-/* Writes [3, channels], and this replica's own dscale and doffset; ignores dx and dz. Needs the
- * saved statistics, and takes the backward workspace. */
+/* Writes [3, channels], and this replica's own dscale and doffset; ignores dx and dz. In training
+ * it needs the saved statistics. Takes the backward workspace. */
 FBN_EXPORT fbn_status fbn_gradient_sums(const fbn_problem* problem, const fbn_backward_args* args,
                                         double* sums, const fbn_execution* execution);
 

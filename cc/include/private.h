@@ -16,7 +16,29 @@ struct fbn_private_traits {
 struct fbn_private_needs {
   bool side_input;
   bool y;
-  bool mask;  // The ReLU mask of reserve.h.
+  bool mask;        // The ReLU mask of reserve.h.
+  bool y_suffices;  // For dx and dz, in place of x and the side input.
+};
+
+// TensorFlow's own pooling differs by where it runs.
+enum fbn_private_nan_rule {
+  FBN_PRIVATE_NAN_IS_LOWEST,  // The lowest finite value, which a window's maximum starts from.
+  FBN_PRIVATE_NAN_IS_MINUS_INFINITY,
+  FBN_PRIVATE_NAN_WINS
+};
+
+// Max pooling with stride 2 after the activation, for channels last and with no side input. y and
+// dy then have the pooled size. Of equal values, the first in a window wins.
+struct fbn_private_pooling {
+  int32_t height;  // Of x, whose `outer` is a multiple of height * width. Each is from 1 to 2^29.
+  int32_t width;
+  int32_t pooled_height;
+  int32_t pooled_width;
+  int32_t window;  // 2 or 3, or 0 for no pooling.
+  int32_t top;     // The padding before the first row and the first column.
+  int32_t left;
+  int32_t pads_with_zeros;  // Or else padding takes no part.
+  int32_t nan_rule;
 };
 
 extern "C" {
@@ -24,5 +46,25 @@ extern "C" {
 // These take the names of names.h, and need no device. For any other name, all is false.
 FBN_EXPORT fbn_private_traits fbn_private_traits_of(const char* backend);
 FBN_EXPORT fbn_private_needs fbn_private_backward_needs(const char* backend, const char* activation,
-                                                        bool training, bool has_side_input);
+                                                        bool training, bool has_side_input,
+                                                        bool add_after_activation);
+
+// As the public functions, with pooling, which the caller has checked. Backward then needs the
+// reserve in inference too, and nothing can be blended or in place.
+FBN_EXPORT fbn_status fbn_private_query_sizes(const fbn_problem* problem,
+                                              const fbn_private_pooling& pooling,
+                                              fbn_context* context, size_t* forward_workspace,
+                                              size_t* backward_workspace, size_t* reserve);
+FBN_EXPORT fbn_status fbn_private_forward(const fbn_problem* problem,
+                                          const fbn_private_pooling& pooling,
+                                          const fbn_forward_args* args,
+                                          const fbn_execution* execution);
+FBN_EXPORT fbn_status fbn_private_backward(const fbn_problem* problem,
+                                           const fbn_private_pooling& pooling,
+                                           const fbn_backward_args* args,
+                                           const fbn_execution* execution);
+FBN_EXPORT fbn_status fbn_private_gradient_sums(const fbn_problem* problem,
+                                                const fbn_private_pooling& pooling,
+                                                const fbn_backward_args* args, double* sums,
+                                                const fbn_execution* execution);
 }

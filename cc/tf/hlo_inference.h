@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cc/tf/signature.h"
+#include "xla/hlo/builder/lib/math.h"
 #include "xla/hlo/builder/xla_builder.h"
 
 namespace fbn {
@@ -24,6 +25,8 @@ inline XlaOp Activate(const fbn_problem& p, XlaOp v) {
   };
   const auto relu = [&](XlaOp u) { return where(xla::Le(u, Like(u, 0)), 0, u); };
   const auto relu6 = [&](XlaOp u) { return where(xla::Gt(u, Like(u, 6)), 6, relu(u)); };
+  // Far below 0, a gate is 0, and must not meet an infinity.
+  const XlaOp bounded = where(xla::Lt(v, Like(v, -1000)), -1000, v);
   switch (static_cast<fbn_activation>(p.activation)) {
     case FBN_ACTIVATION_RELU:
       return relu(v);
@@ -35,10 +38,26 @@ inline XlaOp Activate(const fbn_problem& p, XlaOp v) {
       return v / (Like(v, 1) + xla::Exp(-v));
     case FBN_ACTIVATION_HARD_SILU:
       return v * (relu6(v + Like(v, 3)) * Like(v, 1.0 / 6));
+    case FBN_ACTIVATION_GELU:
+      return bounded * (Like(v, 0.5) * xla::Erfc(v * Like(v, -0.7071067811865476)));
+    case FBN_ACTIVATION_GELU_TANH: {
+      const XlaOp inner = (v + Like(v, 0.044715) * v * v * v) * Like(v, 2 * 0.7978845608028654);
+      return bounded / (Like(v, 1) + xla::Exp(-inner));
+    }
+    case FBN_ACTIVATION_MISH:
+      return bounded * xla::Tanh(xla::Log1p(xla::Exp(v)));
+    case FBN_ACTIVATION_ELU:
+      return xla::Select(xla::Gt(v, Like(v, 0)), v, xla::Expm1(v));
     case FBN_ACTIVATION_NONE:
       break;
   }
   return v;
+}
+
+inline std::vector<int64_t> ChannelAxes(const Signature& s) {
+  std::vector<int64_t> axes(s.vector_shape.dims());
+  std::iota(axes.begin(), axes.end(), s.first_axis);
+  return axes;
 }
 
 // Returns y.
@@ -46,14 +65,15 @@ inline XlaOp Infer(const Signature& s, const ByOperand<XlaOp>& in) {
   const fbn_problem& p = s.call.problem;
   const auto type_of = [](XlaOp v) { return v.builder()->GetShape(v).value().element_type(); };
   const auto widened = [&](XlaOp v) { return xla::ConvertElementType(v, type_of(in[kMean])); };
-  std::vector<int64_t> axes(s.vector_shape.dims());
-  std::iota(axes.begin(), axes.end(), s.first_axis);
+  const std::vector<int64_t> axes = ChannelAxes(s);
   XlaOp gain = Like(in[kVariance], 1) / xla::Sqrt(in[kVariance] + Like(in[kVariance], p.epsilon));
   if (s.Reads(kScale)) gain = gain * in[kScale];
   XlaOp v = xla::Mul(xla::Sub(widened(in[kX]), in[kMean], axes), gain, axes);
   if (s.Reads(kOffset)) v = xla::Add(v, in[kOffset], axes);
-  if (p.has_side_input) v = v + widened(in[kSideInput]);
-  return xla::ConvertElementType(Activate(p, v), type_of(in[kX]));
+  if (p.has_side_input && !p.add_after_activation) v = v + widened(in[kSideInput]);
+  v = Activate(p, v);
+  if (p.has_side_input && p.add_after_activation) v = v + widened(in[kSideInput]);
+  return xla::ConvertElementType(v, type_of(in[kX]));
 }
 
 }  // namespace fbn

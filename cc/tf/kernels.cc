@@ -44,7 +44,7 @@ template <fbn_device kDevice>
 class BatchNormKernel : public OpKernel {
  public:
   explicit BatchNormKernel(OpKernelConstruction* c) : OpKernel(c) {
-    OP_REQUIRES_OK(c, attributes_.Read(*this, c, kDevice));
+    OP_REQUIRES_OK(c, attributes_.Read(*this, c, kDevice, FBN_PRIVATE_NAN_IS_LOWEST));
   }
 
   void Compute(OpKernelContext* c) override { OP_REQUIRES_OK(c, TryCompute(c)); }
@@ -88,7 +88,8 @@ class BatchNormKernel : public OpKernel {
     const bool is_written = s.Writes(spec.value);
     const TensorShape shape = is_written ? s.Shape(spec.form) : TensorShape({0});
     Tensor* output = nullptr;
-    if (is_written && IsTensor(spec.form) && attributes_.traits().writes_in_place) {
+    const bool works_in_place = attributes_.traits().writes_in_place && s.call.pooling.window == 0;
+    if (is_written && IsTensor(spec.form) && works_in_place) {
       // TensorFlow offers an input only if nothing else holds it, such as a backward op.
       for (const Operand input : {IsBackward(s.call.step) ? kDy : kSideInput, kX}) {
         if (output || !s.Reads(input) || s.PassedOn(kDz) == input) continue;

@@ -25,7 +25,21 @@ bool FlagOr(InferenceContext* c, const char* name, bool absent) {
   return c->GetAttr(name, &value).ok() ? value : absent;
 }
 
-// For all the batch-norm ops.
+absl::Status ResultShape(InferenceContext* c, ShapeHandle x, ShapeHandle* y) {
+  PoolingAttributes pooling;
+  TF_RETURN_IF_ERROR(pooling.Read(*c));
+  *y = x;
+  if (pooling.window() == 0) return absl::OkStatus();
+  TF_RETURN_IF_ERROR(c->WithRank(x, 4, y));
+  for (const int axis : {PoolingAttributes::kHeight, PoolingAttributes::kWidth}) {
+    const int64_t size = c->Value(c->Dim(*y, axis));
+    const int64_t pooled = size < 0 ? -1 : std::max<int64_t>(pooling.PooledSize(axis, size), -1);
+    TF_RETURN_IF_ERROR(c->ReplaceDim(*y, axis, c->MakeDim(pooled), y));
+  }
+  return absl::OkStatus();
+}
+
+// For all the batch-norm ops. The reserve's size may be known only when the op runs.
 absl::Status Shapes(InferenceContext* c) {
   std::vector<ShapeHandle> inputs;
   TF_RETURN_IF_ERROR(c->input(kOperands[kX].name, &inputs));
@@ -35,7 +49,8 @@ absl::Status Shapes(InferenceContext* c) {
   TF_RETURN_IF_ERROR(VectorShape(c, x, &vector));
 
   ByOperand<ShapeHandle> shapes;
-  shapes[kY] = shapes[kDx] = x;
+  TF_RETURN_IF_ERROR(ResultShape(c, x, &shapes[kY]));
+  shapes[kDx] = x;
   shapes[kDz] = FlagOr(c, "has_side_input", false) ? x : empty;
   shapes[kRunningMean] = shapes[kRunningVariance] = vector;
   shapes[kSavedMean] = shapes[kSavedInvVariance] = FlagOr(c, "is_training", true) ? vector : empty;
@@ -50,6 +65,7 @@ absl::Status Shapes(InferenceContext* c) {
 
 // Float attributes have 32 bits. For float64, float64_bits can hold the bit patterns of epsilon,
 // exponential_avg_factor and negative_slope, which then take their place.
+// Only enable() sets the last two: see pooling.h.
 #define FBN_ATTRIBUTES                             \
   Attr("T: {half, bfloat16, float, double}")       \
       .Attr("U: {float, double}")                  \
@@ -62,7 +78,11 @@ absl::Status Shapes(InferenceContext* c) {
       .Attr("negative_slope: float = 0.2")         \
       .Attr("bessel: bool = true")                 \
       .Attr("backend: string = 'auto'")            \
-      .Attr("float64_bits: list(int) = []")
+      .Attr("float64_bits: list(int) = []")        \
+      .Attr("add_after_activation: bool = false")  \
+      .Attr("shares_device: bool = false")         \
+      .Attr("pool_window: int = 0")                \
+      .Attr("pool_padding: list(int) = []")
 
 // A vector of shape [0] is absent.
 #define FBN_FORWARD_INPUTS     \
@@ -83,7 +103,7 @@ absl::Status Shapes(InferenceContext* c) {
       .SetShapeFn(Shapes)
 
 // In training, mean and variance are forward's saved_mean and saved_inv_variance. side_input and
-// y are given only where the C API needs them.
+// y are given only where the C API needs them. In inference, y replaces x, which is then not read.
 #define FBN_BACKWARD_INPUTS                           \
   FBN_ATTRIBUTES.Attr("has_side_input: bool = false") \
       .Attr("num_y: int >= 0 = 0")                    \
@@ -107,7 +127,7 @@ REGISTER_OP("FusedBatchNormGradEx")
     .Output("doffset: U")
     .SetShapeFn(Shapes);
 
-// The four phases of synchronized training. Only the layer uses them.
+// The four phases of synchronized training. GradientSums also serves inference.
 REGISTER_OP("FusedBatchNormExMoments")
     .FBN_FORWARD_INPUTS.Output("moments: double")
     .SetShapeFn(Shapes);

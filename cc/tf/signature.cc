@@ -126,7 +126,8 @@ std::optional<Operand> Signature::PassedOn(Operand output) const {
   const fbn_problem& p = call.problem;
   if (output == kRunningMean && !p.training) return kMean;
   if (output == kRunningVariance && !p.training) return kVariance;
-  if (output == kDz && p.has_side_input && p.activation == FBN_ACTIVATION_NONE) return kDy;
+  const bool adds_last = p.activation == FBN_ACTIVATION_NONE || p.add_after_activation;
+  if (output == kDz && p.has_side_input && adds_last) return kDy;
   return std::nullopt;
 }
 
@@ -140,8 +141,9 @@ bool Signature::Writes(Operand output) const {
 TensorShape Signature::Shape(Form form) const {
   switch (form) {
     case Form::kLikeX:
-    case Form::kLikeY:
       return x_shape;
+    case Form::kLikeY:
+      return y_shape;
     case Form::kVector:
       return vector_shape;
     case Form::kTable:
@@ -157,7 +159,7 @@ TensorShape Signature::Shape(Form form) const {
 }
 
 absl::Status Attributes::Read(const tensorflow::OpKernel& kernel, OpKernelConstruction* c,
-                              fbn_device device) {
+                              fbn_device device, fbn_private_nan_rule nan_rule) {
   Call& call = fixed_.call;
   fbn_problem& p = call.problem;
   p.device = device;
@@ -169,6 +171,10 @@ absl::Status Attributes::Read(const tensorflow::OpKernel& kernel, OpKernelConstr
   traits_ = fbn_private_traits_of(std::string(backend()).c_str());
   TF_RETURN_IF_ERROR(ReadAs<bool>(c, "is_training", &p.training));
   TF_RETURN_IF_ERROR(ReadAs<bool>(c, "bessel", &p.bessel));
+  TF_RETURN_IF_ERROR(ReadAs<bool>(c, "add_after_activation", &p.add_after_activation));
+  TF_RETURN_IF_ERROR(ReadAs<bool>(c, "shares_device", &p.shares_device));
+  TF_RETURN_IF_ERROR(pooling_.Read(*c));
+  call.pooling.nan_rule = nan_rule;
   p.has_side_input = fixed_.Reads(kSideInput);
   if (IsBackward(call.step)) {
     TF_RETURN_IF_ERROR(ReadAs<bool>(c, "has_side_input", &p.has_side_input));
@@ -176,8 +182,8 @@ absl::Status Attributes::Read(const tensorflow::OpKernel& kernel, OpKernelConstr
   if (c->HasAttr("parameter_gradients")) {
     TF_RETURN_IF_ERROR(c->GetAttr("parameter_gradients", &fixed_.parameter_gradients));
   }
-  const bool is_phase = fixed_.Gives(kMoments) || fixed_.Gives(kSums) ||
-                        fixed_.Reads(kReplicaMoments) || fixed_.Reads(kReplicaSums);
+  const bool is_phase =
+      fixed_.Gives(kMoments) || fixed_.Reads(kReplicaMoments) || fixed_.Reads(kReplicaSums);
   if (is_phase && !p.training) {
     return Invalid("is_training is false, but only training is synchronized");
   }
@@ -226,10 +232,12 @@ absl::Status Attributes::Check(const ShapeOf& shape_of, fbn_context* context, Si
   s->call.problem.deterministic = tensorflow::OpDeterminismRequired();
   s->x_shape = shape_of(s->inputs[kX]);
   TF_RETURN_IF_ERROR(CheckX(s));
+  s->y_shape = s->x_shape;
+  if (pooling_.window() != 0) TF_RETURN_IF_ERROR(CheckPooling(s));
   const bool backward = IsBackward(s->call.step);
-  TF_RETURN_IF_ERROR(
-      ToStatus(fbn_query_sizes(&s->call.problem, context, backward ? nullptr : &s->workspace_bytes,
-                               backward ? &s->workspace_bytes : nullptr, &s->reserve_bytes)));
+  TF_RETURN_IF_ERROR(ToStatus(fbn_private_query_sizes(
+      &s->call.problem, s->call.pooling, context, backward ? nullptr : &s->workspace_bytes,
+      backward ? &s->workspace_bytes : nullptr, &s->reserve_bytes)));
   return CheckOperands(shape_of, s);
 }
 
@@ -252,6 +260,35 @@ absl::Status Attributes::CheckX(Signature* s) const {
     if (is_channel) s->vector_shape.AddDim(size);
   }
   if (rank > 2 && s->first_axis == 1 && end == rank) p.mode = FBN_MODE_PER_ACTIVATION;
+  return absl::OkStatus();
+}
+
+absl::Status Attributes::CheckPooling(Signature* s) const {
+  constexpr int kHeight = PoolingAttributes::kHeight;
+  constexpr int kWidth = PoolingAttributes::kWidth;
+  const TensorShape& x = s->x_shape;
+  if (x.dims() != 4 || s->first_axis != 3 || s->call.problem.has_side_input) {
+    return Invalid("pool_window is ", pooling_.window(), ", which needs an x of rank 4 with ",
+                   "channels last, and no side input");
+  }
+  fbn_private_pooling& w = s->call.pooling;
+  w.window = pooling_.window();
+  w.pads_with_zeros = pooling_.has_zeros();
+  constexpr int64_t kLongestSide = 1 << 29;
+  for (const int axis : {kHeight, kWidth}) {
+    const int64_t size = x.dim_size(axis);
+    if (size > 0 && size <= kLongestSide && pooling_.PooledSize(axis, size) >= 0) continue;
+    return Invalid("x has shape ", x.DebugString(),
+                   ": its images are too small or too large to pool");
+  }
+  w.height = static_cast<int32_t>(x.dim_size(kHeight));
+  w.width = static_cast<int32_t>(x.dim_size(kWidth));
+  w.pooled_height = pooling_.PooledSize(kHeight, w.height);
+  w.pooled_width = pooling_.PooledSize(kWidth, w.width);
+  w.top = pooling_.PaddingBefore(kHeight, w.height);
+  w.left = pooling_.PaddingBefore(kWidth, w.width);
+  s->y_shape.set_dim(kHeight, w.pooled_height);
+  s->y_shape.set_dim(kWidth, w.pooled_width);
   return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "cc/adapters/call.h"
+#include "cc/tf/pooling.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
 namespace fbn {
@@ -46,6 +47,7 @@ struct Signature {
   bool parameter_gradients = true;
   int first_axis = 0;
   tensorflow::TensorShape x_shape;
+  tensorflow::TensorShape y_shape;
   tensorflow::TensorShape vector_shape;
   int64_t replicas = 1;
   size_t workspace_bytes = 0;
@@ -55,7 +57,7 @@ struct Signature {
 class Attributes {
  public:
   absl::Status Read(const tensorflow::OpKernel& kernel, tensorflow::OpKernelConstruction* c,
-                    fbn_device device);
+                    fbn_device device, fbn_private_nan_rule nan_rule);
   absl::Status Check(const ShapeOf& shape_of, fbn_context* context, Signature* signature) const;
 
   std::string_view backend() const { return kBackendNames[fixed_.call.problem.backend].text; }
@@ -65,9 +67,11 @@ class Attributes {
   absl::Status ReadOperands(const tensorflow::OpKernel& kernel);
   absl::Status ReadScalars(tensorflow::OpKernelConstruction* c);
   absl::Status CheckX(Signature* signature) const;
+  absl::Status CheckPooling(Signature* signature) const;
 
   Signature fixed_;  // All that the shapes do not decide.
   std::vector<int64_t> axis_;
+  PoolingAttributes pooling_;
   fbn_private_traits traits_{};
 };
 

@@ -1,5 +1,5 @@
 // The ops under XLA.
-#include "cc/tf/hlo_call.h"
+#include "cc/tf/hlo_bounds.h"
 #include "cc/tf/hlo_inference.h"
 #include "cc/xla/handlers.h"
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
@@ -30,21 +30,13 @@ const bool kHasHandlers = RegisterHandler(kForwardTarget, "Host", &fbn_xla_on_cp
                           RegisterHandler(kForwardTarget, "CUDA", &fbn_xla_on_cuda) &&
                           RegisterHandler(kBackwardTarget, "CUDA", &fbn_xla_on_cuda);
 
-// Our kernels would take the padding of a bounded dimension for data.
-absl::Status CheckStatic(XlaOpKernelContext* c, int input) {
-  const auto shape = c->InputXlaShape(input);
-  if (!shape.ok() || shape->is_static()) return shape.status();
-  return absl::UnimplementedError(absl::StrCat(
-      "x has the shape ", shape->ToString(),
-      ", which depends on "
-      "values inside a compiled function: compute it outside, or set jit_compile=False"));
-}
-
 template <fbn_device kDevice>
 class XlaBatchNormKernel : public XlaOpKernel {
  public:
   explicit XlaBatchNormKernel(OpKernelConstruction* c) : XlaOpKernel(c) {
-    OP_REQUIRES_OK(c, attributes_.Read(*this, c, kDevice));
+    const auto nan_rule =
+        kDevice == FBN_DEVICE_CPU ? FBN_PRIVATE_NAN_IS_MINUS_INFINITY : FBN_PRIVATE_NAN_WINS;
+    OP_REQUIRES_OK(c, attributes_.Read(*this, c, kDevice, nan_rule));
     OP_REQUIRES(
         c, attributes_.traits().runs_under_xla,
         absl::UnimplementedError(absl::StrCat(
@@ -63,11 +55,10 @@ class XlaBatchNormKernel : public XlaOpKernel {
       if (s.Reads(operand)) in[operand] = c->Input(s.inputs[operand]);
     }
     ByOperand<XlaOp> out;
-    if (s.call.step == Step::kForward && !s.call.problem.training) {
+    if (s.call.step == Step::kForward && !s.call.problem.training && s.call.pooling.window == 0) {
       out[kY] = Infer(s, in);
     } else {
-      OP_REQUIRES_OK(c, CheckStatic(c, s.inputs[kX]));
-      out = EmitCall(s, in);
+      OP_REQUIRES_OK(c, EmitBoundedCall(s, in, &out));
     }
     for (const auto& [operand, name, form] : kOperands) {
       if (!s.Gives(operand)) continue;

@@ -6,6 +6,7 @@ cc_library(
     srcs = ["trial.cc"],
     hdrs = [
         "expect.h",
+        "reference.h",
         "trial.h",
     ],
     deps = [
@@ -23,6 +24,7 @@ cc_library(
         deps = [":support"],
     )
     for name in [
+        "activation_test",
         "api_test",
         "cpu_test",
     ]

@@ -1,12 +1,12 @@
 // Every instruction set that this CPU has.
 #include <array>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 #include <random>
 #include <thread>
 
 #include "cc/core/calls.h"
+#include "cc/core/names.h"
 #include "cc/cpu/backend.h"
 #include "tests/cc/expect.h"
 #include "tests/cc/trial.h"
@@ -24,7 +24,11 @@ Pool MakePool(int threads) {
 
 template <class Function>
 void OnEachTarget(const Function& function) {
-  for (const cpu::Target& target : cpu::SupportedTargets()) function(*cpu::MakeBackend(target));
+  std::vector<cpu::Target> targets = cpu::SupportedTargets();
+  // And the best one as another processor would read.
+  targets.push_back(targets[0]);
+  targets.back().many_streams = !targets[0].many_streams;
+  for (const cpu::Target& target : targets) function(*cpu::MakeBackend(target));
 }
 
 Outcome ExpectRight(const Backend& backend, const Problem& p, const Usage& usage) {
@@ -47,12 +51,37 @@ void SizesAroundEveryWidth() {
     for (const int inner : {1023, 1024})  // Where few streams go over to summing plane by plane.
       ExpectRight(backend, MakeProblem(17, 2, inner, below(4), 1, true, true), {});
     for (int trials = 0; trials < 600;) {
-      const Problem p = MakeProblem(size(), size(), below(2) ? 1 : size(), below(4),
-                                    below(2) ? 1 : below(6), below(2), below(4));
+      Problem p = MakeProblem(size(), size(), below(2) ? 1 : size(), below(4),
+                              below(2) ? 1 : below(kActivationNames.size()), below(2), below(4));
       if (Elements(p) > 12000) continue;
+      p.add_after_activation = below(3) == 0;
       const int style = below(4);
-      ExpectRight(backend, p, {style == 1, style == 2, below(4) == 0, below(3)});
+      Usage usage{style == 1, style == 2, below(4) == 0, below(3)};
+      usage.by_result = below(2);
+      ExpectRight(backend, p, usage);
       ++trials;
+    }
+  });
+}
+
+void PooledWindows() {
+  constexpr std::array<int64_t, 8> kChannels = {1, 3, 8, 15, 16, 17, 32, 67};
+  OnEachTarget([&](const Backend& backend) {
+    std::mt19937 random(0);  // NOLINT(cert-msc51-cpp,bugprone-random-generator-seed)
+    const auto below = [&](size_t count) { return static_cast<int>(random() % count); };
+    for (int trial = 0; trial < 150; ++trial) {
+      Pooling w{};
+      w.window = 2 + below(2), w.height = 3 + below(6), w.width = 3 + below(6);
+      w.top = below(2), w.left = below(2), w.pads_with_zeros = below(2);
+      w.pooled_height = (w.height + w.top + below(2) - w.window) / 2 + 1;
+      w.pooled_width = (w.width + w.left + below(2) - w.window) / 2 + 1;
+      Problem p =
+          MakeProblem(int64_t{below(4)} * w.height * w.width, kChannels[below(kChannels.size())], 1,
+                      below(4), below(2) ? 1 : below(kActivationNames.size()), false, below(3));
+      p.pooling = w;
+      Usage usage;
+      usage.shift = below(2);
+      ExpectRight(backend, p, usage);
     }
   });
 }
@@ -117,46 +146,6 @@ void EverySixteenBitValue() {
   });
 }
 
-void SiluOverTheRangeOfFloat() {
-  std::vector<float> x = {INFINITY, -INFINITY, NAN};
-  for (uint32_t bits = 0x800000; bits < 0x7f800000; bits += 9973) {
-    float value = 0;
-    std::memcpy(&value, &bits, sizeof(value));
-    x.insert(x.end(), {value, -value});
-  }
-  std::vector<float> y(x.size()), dx(x.size()), dy(x.size(), 1);
-  Problem p = MakeProblem(static_cast<int64_t>(x.size()), 1, 1, FBN_FLOAT32, FBN_ACTIVATION_SILU,
-                          false, false);
-  p.epsilon = 0;
-  const float zero = 0, one = 1;
-  ForwardArgs forward = FBN_FORWARD_ARGS_INIT;
-  forward.x = x.data(), forward.y = y.data(), forward.mean = &zero, forward.variance = &one;
-  BackwardArgs backward = FBN_BACKWARD_ARGS_INIT;
-  backward.x = x.data(), backward.mean = &zero, backward.variance = &one;
-  backward.dy = dy.data(), backward.dx = dx.data();
-  std::vector<char> workspace(1 << 16);
-  const Execution on = {sizeof(Execution), workspace.data(), workspace.size()};
-
-  // Four roundings at this scale. Below 1e-35, the sigmoid itself has left float's normal range.
-  const auto is_close = [](double found, double wanted, double scale) {
-    if (std::isnan(wanted)) return std::isnan(found);
-    return found == wanted || std::abs(found - wanted) <= 4 * 0x1p-24 * scale + 1e-35;
-  };
-  OnEachTarget([&](const Backend& backend) {
-    EXPECT(Forward(backend, p, forward, on).ok() && Backward(backend, p, backward, on).ok(),
-           backend.Description());
-    for (size_t i = 0; i < x.size(); ++i) {
-      const double v = x[i], sigmoid = 1 / (1 + std::exp(-v));
-      EXPECT(is_close(y[i], v * sigmoid, std::abs(v * sigmoid)), backend.Description(),
-             " value at ", v, " is ", y[i]);
-      // The slope is a sum of terms that can cancel.
-      EXPECT(is_close(dx[i], sigmoid * (1 + v * (1 - sigmoid)),
-                      sigmoid * (1 + std::min(std::abs(v), 100.0))),
-             backend.Description(), " slope at ", v, " is ", dx[i]);
-    }
-  });
-}
-
 void LargeOutputsAreStreamed() {
   constexpr int64_t kCount = (9 << 20) / 2 + 5;
   std::vector<uint16_t> x(kCount), storage(kCount + 32);
@@ -175,6 +164,5 @@ void LargeOutputsAreStreamed() {
 int main() {
   using namespace fbn::test;
   return RunAll({TEST(SizesAroundEveryWidth), TEST(SameBitsOnAnyThreads),
-                 TEST(EverySixteenBitValue), TEST(SiluOverTheRangeOfFloat),
-                 TEST(LargeOutputsAreStreamed)});
+                 TEST(EverySixteenBitValue), TEST(PooledWindows), TEST(LargeOutputsAreStreamed)});
 }

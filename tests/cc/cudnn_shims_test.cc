@@ -52,6 +52,12 @@ std::vector<Problem> Problems() {
   for (const double epsilon : {0.0, double{1e-5F}})
     problems.emplace_back(fusable).epsilon = epsilon;
   problems.emplace_back(fusable).bessel = 0;
+  for (const int activation : {FBN_ACTIVATION_RELU, FBN_ACTIVATION_GELU}) {
+    for (const bool training : {true, false}) {
+      problems.push_back(MakeProblem(9, 4, 1, FBN_FLOAT16, activation, true, training));
+      problems.back().add_after_activation = 1;
+    }
+  }
   problems.push_back(MakeProblem(65536, 1, 2, FBN_FLOAT32, FBN_ACTIVATION_NONE, false, false));
   return problems;
 }

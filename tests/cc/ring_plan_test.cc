@@ -26,7 +26,7 @@ void ExpectSound(const Problem& p, bool backward, const Device& device, const Ri
   const std::string where = Concat(ToString(p), backward, " on ", device.multiprocessors);
   EXPECT(plan.groups * t.parts <= device.multiprocessors && plan.groups <= t.slices, where);
   EXPECT(plan.shared_bytes + cuda::kRingScratchBytes <= device.shared_bytes, where);
-  const cuda::RingShape shape = cuda::RingShapeFor(backward, cuda::RingAdds(p, backward));
+  const cuda::RingShape shape = cuda::RingShapeFor(backward, cuda::RingExtraFor(p, backward));
   EXPECT(plan.slots >= shape.depth && plan.slots >= shape.second_depth, where);
   EXPECT(t.width <= cuda::kMostWidth && CeilDiv<int64_t>(p.channels, t.width) == t.slices, where);
 

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "cc/core/calls.h"
 #include "hwy/base.h"
+#include "tests/cc/reference.h"
 
 namespace fbn::test {
 namespace {
@@ -45,27 +47,6 @@ class Array {
   std::vector<char> bytes_;
 };
 
-double Activate(const Problem& p, double v) {
-  const std::array<double, 6> results = {v,
-                                         std::max(v, 0.0),
-                                         std::clamp(v, 0.0, 6.0),
-                                         v > 0 ? v : v * p.negative_slope,
-                                         v / (1 + std::exp(-v)),
-                                         v * std::clamp(v / 6 + 0.5, 0.0, 1.0)};
-  return results[p.activation];
-}
-
-double Slope(const Problem& p, double v) {
-  const double gate = 1 / (1 + std::exp(-v));
-  const std::array<double, 6> results = {1,
-                                         v > 0 ? 1.0 : 0,
-                                         v > 0 && v < 6 ? 1.0 : 0,
-                                         v > 0 ? 1 : p.negative_slope,
-                                         gate + v * gate * (1 - gate),
-                                         std::abs(v) < 3 ? v / 3 + 0.5 : (v > 0 ? 1 : 0)};
-  return results[p.activation];
-}
-
 double Norm(const Values& values) {
   return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
 }
@@ -88,6 +69,7 @@ class Trial {
 
  private:
   Array Tensor() const { return {p_.dtype, Elements(p_), usage_.shift}; }
+  Array Result() const { return {p_.dtype, ResultRows(p_) * p_.channels * p_.inner, usage_.shift}; }
   Array Vector() const {
     return {p_.dtype == FBN_FLOAT64 ? FBN_FLOAT64 : FBN_FLOAT32, p_.channels};
   }
@@ -143,6 +125,45 @@ class Trial {
            usage_.pool,       nullptr,           usage_.context};
   }
 
+  // Also finds the winners.
+  Values Pool() {
+    const Pooling& w = p_.pooling;
+    Values maxima;
+    for (int64_t i = 0; i < ResultRows(p_) * p_.channels; ++i) {
+      const int64_t row = i / p_.channels, line = row / w.pooled_width;
+      std::vector<std::pair<double, int64_t>> window;  // Negated values, and indices.
+      for (int tap = 0; tap < w.window * w.window; ++tap) {
+        const int64_t y = line % w.pooled_height * 2 - w.top + tap / w.window;
+        const int64_t x = row % w.pooled_width * 2 - w.left + tap % w.window;
+        const int64_t at =
+            ((line / w.pooled_height * w.height + y) * w.width + x) * p_.channels + i % p_.channels;
+        if (y >= 0 && y < w.height && x >= 0 && x < w.width) {
+          window.emplace_back(-activated_[at], at);
+        } else if (w.pads_with_zeros) {
+          window.emplace_back(0, -1);
+        }
+      }
+      std::sort(window.begin(), window.end());
+      const auto rival = std::find_if(window.begin(), window.end(), [&](const auto& other) {
+        return other.second != window[0].second;
+      });
+      maxima.push_back(-window[0].first);
+      winners_.push_back(window[0].second);
+      // Rounding may pick either.
+      is_close_call_.push_back(rival != window.end() && rival->first - window[0].first <=
+                                                            0.01 * std::abs(rival->first) + 1e-4);
+    }
+    return maxima;
+  }
+
+  Values Unpool(const Values& dy) const {
+    Values arrived(Elements(p_));
+    for (size_t i = 0; i < dy.size(); ++i) {
+      if (winners_[i] >= 0) arrived[winners_[i]] += dy[i];
+    }
+    return arrived;
+  }
+
   Status CheckForward() {
     const Values x = Randomize(x_, -2, 5), side = Randomize(side_, -2, 2);
     const Values scale = usage_.bare ? Values(p_.channels, 1) : Randomize(scale_, 0.5, 3);
@@ -166,14 +187,14 @@ class Trial {
     for (int64_t i = 0; i < Elements(p_); ++i) {
       const int64_t c = ChannelOf(i);
       unit_.push_back((x[i] - mean[c]) * gain_[c] / scale[c]);
-      before_.push_back(unit_[i] * scale[c] + offset[c] + p_.has_side_input * side[i]);
-      activated_.push_back(Activate(p_, before_[i]));
+      before_.push_back(unit_[i] * scale[c] + offset[c] + AddsBefore(p_) * side[i]);
+      activated_.push_back(Activate(p_, before_[i]).value + AddsAfter(p_) * side[i]);
     }
 
     ForwardArgs args = FBN_FORWARD_ARGS_INIT;
     Execution on;
     Bind(&args, &on, sizes_.forward_workspace);
-    Values y = activated_;
+    Values y = Pools(p_) ? Pool() : activated_;
     args.blend = Blend({{&y_, &y}});
     args.y = y_.data();
     if (usage_.in_place) y_ = x_, args.x = args.y = y_.data();
@@ -186,19 +207,25 @@ class Trial {
   }
 
   Status CheckBackward() {
-    Array dy = Tensor(), dx = Tensor(), dz = Tensor(), dscale = Vector(), doffset = Vector();
+    Array dy = Result(), dx = Tensor(), dz = Tensor(), dscale = Vector(), doffset = Vector();
     Values g = Randomize(dy, -1, 1.5);
+    const bool by_result = usage_.by_result && BackwardNeeds(p_, backend_.traits()).y_suffices;
+    const bool is_rounded = usage_.roundings > 1 || by_result;  // Before the slope is taken.
     for (size_t i = 0; i < g.size(); ++i) {
+      if (Pools(p_) && is_close_call_[i]) g[i] = 0;
+      if (Pools(p_) && winners_[i] < 0) continue;
       for (const double kink : {-3, 0, 3, 6}) {  // Rounding may pick either side.
         if (p_.activation != FBN_ACTIVATION_NONE &&
-            std::abs(before_[i] - kink) < (usage_.roundings > 1 ? 0.1 : 1e-4))
+            std::abs(before_[Pools(p_) ? winners_[i] : i] - kink) < (is_rounded ? 0.1 : 1e-4))
           g[i] = 0;
       }
     }
     const double size = Norm(dy.Write(g));
-    Values terms = g, wanted_dx = g;
+    if (Pools(p_)) g = Unpool(g);
+    Values terms = g, wanted_dx = g, wanted_dz = g;
     for (int64_t i = 0; i < Elements(p_); ++i)
-      terms[i] *= gain_[ChannelOf(i)], g[i] *= Slope(p_, before_[i]);
+      terms[i] *= gain_[ChannelOf(i)], g[i] *= Activate(p_, before_[i]).slope;
+    if (!AddsAfter(p_)) wanted_dz = g;
     Values sum = SumByChannel(1, [&](int64_t i, int64_t) { return g[i]; });
     Values products = SumByChannel(1, [&](int64_t i, int64_t) { return g[i] * unit_[i]; });
     for (int64_t i = 0; i < Elements(p_); ++i) {
@@ -210,16 +237,18 @@ class Trial {
     BackwardArgs args = FBN_BACKWARD_ARGS_INIT;
     Execution on;
     Bind(&args, &on, sizes_.backward_workspace);
-    y_.Write(activated_);
-    args.data_blend = Blend({{&dx, &wanted_dx}, {&dz, &g}});
+    if (!Pools(p_)) y_.Write(activated_);
+    args.data_blend = Blend({{&dx, &wanted_dx}, {&dz, &wanted_dz}});
     args.parameter_blend = Blend({{&dscale, &products}, {&doffset, &sum}});
     args.y = y_.data(), args.dy = dy.data(), args.dx = dx.data();
     if (usage_.in_place) dx = dy, args.dy = args.dx = dx.data();
     args.dz = p_.has_side_input ? dz.data() : nullptr;
     args.dscale = dscale.data(), args.doffset = doffset.data();
+    if (by_result) args.x = args.side_input = args.dscale = args.doffset = nullptr;
     FBN_TRY(Backward(backend_, p_, args, on));
     Compare("dx", dx, wanted_dx, Norm(terms));
-    if (args.dz) Compare("dz", dz, g, size);
+    if (args.dz) Compare("dz", dz, wanted_dz, size);
+    if (by_result) return {};
     Compare("dscale", dscale, products, size);
     Compare("doffset", doffset, sum, size);
     return {};
@@ -231,11 +260,13 @@ class Trial {
   std::mt19937 random_{0};  // NOLINT(cert-msc51-cpp,bugprone-random-generator-seed)
   Outcome outcome_;
   Sizes sizes_;
-  Array x_ = Tensor(), side_ = Tensor(), y_ = Tensor();
+  Array x_ = Tensor(), side_ = Tensor(), y_ = Result();
   Array scale_ = Vector(), offset_ = Vector(), mean_ = Vector(), variance_ = Vector();
   Array saved_mean_ = Vector(), saved_inv_ = Vector();
   std::vector<char> reserve_, workspace_;
   Values gain_, unit_, before_, activated_;
+  std::vector<int64_t> winners_;  // Of each window, or -1 for padding.
+  std::vector<bool> is_close_call_;
 };
 
 template <class Function>
@@ -266,7 +297,7 @@ void SetElement(int dtype, void* array, int64_t index, double value) {
 
 Problem MakeProblem(int64_t outer, int64_t channels, int64_t inner, int dtype, int activation,
                     bool adds, bool training) {
-  Problem p = FBN_PROBLEM_INIT;
+  Problem p{FBN_PROBLEM_INIT, {}};
   p.outer = outer, p.channels = channels, p.inner = inner;
   p.dtype = dtype, p.activation = activation, p.has_side_input = adds, p.training = training;
   p.factor = 0.25;
@@ -275,7 +306,8 @@ Problem MakeProblem(int64_t outer, int64_t channels, int64_t inner, int dtype, i
 
 std::string ToString(const Problem& p) {
   return Concat("[", p.outer, ", ", p.channels, ", ", p.inner, "] dtype ", p.dtype, " activation ",
-                p.activation, " add ", p.has_side_input, " training ", p.training, " mode ", p.mode,
+                p.activation, " add ", p.has_side_input, " after ", p.add_after_activation,
+                " window ", p.pooling.window, " training ", p.training, " mode ", p.mode,
                 " epsilon ", p.epsilon, ": ");
 }
 

@@ -19,6 +19,7 @@ struct Usage {
   double roundings = 1;  // Multiplies the tolerance.
   const fbn_thread_pool* pool = nullptr;
   fbn_context* context = nullptr;
+  bool by_result = false;  // Backward gets y in place of x, where that will do.
 };
 
 struct Outcome {

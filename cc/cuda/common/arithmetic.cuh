@@ -8,6 +8,11 @@
 
 namespace fbn::cuda {
 
+// The problem's activation, chosen anew for each item. One loop then serves many activations.
+struct AnyActivation {
+  const Problem& p;
+};
+
 // A slice's coefficients, in shared memory.
 template <class Real>
 struct SliceCoefficients {
@@ -30,8 +35,9 @@ template <class Tile>
 class ItemArithmetic {
  public:
   static constexpr int kVector = Tile::kVector;
-  using Real = RealOf<typename Tile::T>;
-  using Item = Pack<typename Tile::T, kVector>;
+  using T = typename Tile::T;
+  using Real = RealOf<T>;
+  using Item = Pack<T, kVector>;
   using Values = Real[kVector];
 
   FBN_DEVICE ItemArithmetic(const Tile& tile, const SliceCoefficients<Real>& slice) {
@@ -54,7 +60,7 @@ class ItemArithmetic {
     FBN_UNROLLED(i, kVector) centered[i] = x[i] - K(kMean, i);
   }
 
-  // Returns the ReLU mask's bits.
+  // Adds before the activation. Returns the ReLU mask's bits.
   template <class Activation>
   FBN_DEVICE unsigned Normalize(Activation activation, const Item& x, bool adds, const Item& side,
                                 Values& y) const {
@@ -68,12 +74,33 @@ class ItemArithmetic {
     return positive;
   }
 
-  // g = dy * the activation's slope.
-  template <class Activation>
-  FBN_DEVICE void Gate(Activation activation, const Values& centered, bool adds, const Item& side,
-                       const Item& dy, Values& g) const {
-    BeforeActivation(centered, adds, side, g);
+  // Adds on the problem's side of the activation.
+  FBN_DEVICE unsigned Normalize(AnyActivation any, const Item& x, bool adds, const Item& side,
+                                Values& y) const {
+    const bool adds_after = adds && AddsAfter(any.p);
+    const unsigned positive = Normalize(Identity(), x, adds && !adds_after, side, y);
+    WithActivation<T>(any.p, [&](auto activation) {
+      FBN_UNROLLED(i, kVector) y[i] = activation.Value(y[i]);
+    });
+    if (adds_after) FBN_UNROLLED(i, kVector) y[i] += side[i];
+    return positive;
+  }
+
+  FBN_DEVICE void BeforeActivation(const Values& centered, bool adds, const Item& side,
+                                   Values& v) const {
+    FBN_UNROLLED(i, kVector) v[i] = fma(centered[i], K(kGain, i), K(kBias, i));
+    if (adds) FBN_UNROLLED(i, kVector) v[i] += side[i];
+  }
+
+  // Turns what came before the activation into dy times its slope. Dy is Item or Values.
+  template <class Activation, class Dy>
+  static FBN_DEVICE void Gate(Activation activation, const Dy& dy, Values& g) {
     FBN_UNROLLED(i, kVector) g[i] = dy[i] * activation.Slope(g[i]);
+  }
+
+  template <class Dy>
+  static FBN_DEVICE void Gate(AnyActivation any, const Dy& dy, Values& g) {
+    WithActivation<T>(any.p, [&](auto activation) { Gate(activation, dy, g); });
   }
 
   static FBN_DEVICE void GateByMask(unsigned positive, const Item& dy, Values& g) {
@@ -86,19 +113,13 @@ class ItemArithmetic {
   FBN_DEVICE void InputGradient(bool training, const Values& centered, const Values& g,
                                 Values& dx) const {
     FBN_UNROLLED(i, kVector) {
-      dx[i] =
-          fma(g[i], K(kGain, i), training ? fma(centered[i], K(kSlope, i), K(kConstant, i)) : 0);
+      dx[i] = training ? fma(fma(centered[i], K(kSlope, i), g[i]), K(kGain, i), K(kConstant, i))
+                       : g[i] * K(kGain, i);
     }
   }
 
  private:
   FBN_DEVICE Real K(Coefficient row, int i) const { return k_[row][Tile::kChannels == 1 ? 0 : i]; }
-
-  FBN_DEVICE void BeforeActivation(const Values& centered, bool adds, const Item& side,
-                                   Values& v) const {
-    FBN_UNROLLED(i, kVector) v[i] = fma(centered[i], K(kGain, i), K(kBias, i));
-    if (adds) FBN_UNROLLED(i, kVector) v[i] += side[i];
-  }
 
   Real k_[kCoefficients][Tile::kChannels];
 };

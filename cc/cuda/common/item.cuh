@@ -9,7 +9,6 @@
 #include "cc/core/problem.h"
 
 #define FBN_DEVICE __device__ __forceinline__
-#define FBN_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 namespace fbn::cuda {
 

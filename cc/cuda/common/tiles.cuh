@@ -26,6 +26,8 @@ class RowTile {
     const Int channel = slice * t.width + channel_;
     const bool active = row_in_warp < t.rows_per_warp && channel < p.channels;
     items_ = active ? t.StepsFor(rows - row) : 0;
+    first_row_ = first_row;
+    row_stride_ = t.parts * t.step;
     stride_ = t.parts * t.step * p.channels;
     start_ = first_row * p.channels + channel;
     bit_stride_ = MaskIsTiled(p) ? t.parts * t.step * kMaskTileChannels : stride_;
@@ -35,11 +37,14 @@ class RowTile {
   FBN_DEVICE bool Has(int item) const { return unsigned(item) < items_; }
   FBN_DEVICE Int Index(int item) const { return start_ + unsigned(item) * stride_; }
   FBN_DEVICE Int MaskBit(int item) const { return first_bit_ + unsigned(item) * bit_stride_; }
+  FBN_DEVICE Int Row(int item) const { return first_row_ + unsigned(item) * row_stride_; }
   FBN_DEVICE int channel() const { return channel_; }  // The first, within the slice.
 
  private:
   int channel_;
   unsigned items_;
+  Int first_row_;
+  Int row_stride_;
   Int start_;
   Int stride_;
   Int first_bit_;

@@ -12,9 +12,12 @@
 
 namespace fbn::cuda {
 
-template <class Tile, bool kBackward, bool kAdds>
+// Where an entry has each tensor.
+enum RingInput { kX, kDy, kSide, kRingInputs };
+
+template <class Tile, bool kBackward, RingExtra kExtra>
 class ItemRing {
-  static constexpr RingShape kShape = RingShapeFor(kBackward, kAdds);
+  static constexpr RingShape kShape = RingShapeFor(kBackward, kExtra);
   static constexpr int kDepth = kShape.depth;
   static constexpr int kSecondDepth = kShape.second_depth;
   static constexpr int kSideSlots = kShape.side_slots;
@@ -30,23 +33,21 @@ class ItemRing {
   static constexpr int kStepBytes = kSlotBytes / kPair;
 
  public:
-  // x, then for backward dy, then the word of the ReLU mask that has their bits.
+  // x, then for backward dy and any side input, then the word of the ReLU mask with their bits.
   struct Entry {
     Item items[kInputs];
     uint32_t mask;
   };
 
-  // `second` is dy for backward, and the side input for forward.
   FBN_DEVICE ItemRing(const RingPlan& plan, const Tile& tile, int steps, void* shared,
-                      const void* x, const void* second, const uint8_t* mask)
+                      const void* x, const void* dy, const void* side, const uint8_t* mask)
       : plan_(plan),
         tile_(tile),
         pairs_((steps + 1) / kPair),
         kept_(max(min(pairs_ - plan.slots, min(plan.slots - kDepth, kRegisters)), 0)),
         first_in_l2_(max(kept_, pairs_ - plan.slots - plan.l2_pairs)),
         in_l2_(max(pairs_ - plan.slots - first_in_l2_, 0)),
-        x_(static_cast<const T*>(x)),
-        second_(static_cast<const T*>(second)),
+        tensors_{static_cast<const T*>(x), static_cast<const T*>(dy), static_cast<const T*>(side)},
         mask_(reinterpret_cast<const uint32_t*>(mask)),
         base_(SharedAddress(shared) + threadIdx.x * kItemBytes) {}
 
@@ -97,7 +98,7 @@ class ItemRing {
 #pragma unroll 1
     for (int i = 0; i < plan_.prefetched; ++i) {
       if (kSideSlots) {
-        Prefetch(tile_, pairs_ - 1 - kSideSlots - i, second_);
+        Prefetch(tile_, pairs_ - 1 - kSideSlots - i, tensors_[kSide]);
       } else {
         PrefetchInputs(next, i);
       }
@@ -162,16 +163,16 @@ class ItemRing {
       const auto index = tile_.Index(k);
       const bool has = wanted & tile_.Has(k);
       const int at = slot + i * kStepBytes;
-      CopyAsync<kItemBytes, kEvicts>(has, base_ + at, x_ + index);
-      if (kBackward)
-        CopyAsync<kItemBytes, kEvicts>(has, base_ + at + kTensorBytes, second_ + index);
+      FBN_UNROLLED(input, kInputs)
+      CopyAsync<kItemBytes, kEvicts>(has, base_ + at + input * kTensorBytes,
+                                     tensors_[input] + index);
       if (kHasMask) CopyAsync<4, false>(has, MaskAt(at), mask_ + (tile_.MaskBit(k) >> 5));
     });
   }
 
   FBN_DEVICE void FillSide(int n) const {
     EachStep(n, [&](int i, int k) {
-      CopyAsync<kItemBytes, false>(tile_.Has(k), SideSlot(n, i), second_ + tile_.Index(k));
+      CopyAsync<kItemBytes, false>(tile_.Has(k), SideSlot(n, i), tensors_[kSide] + tile_.Index(k));
     });
   }
 
@@ -182,8 +183,7 @@ class ItemRing {
   }
 
   FBN_DEVICE void PrefetchInputs(const Tile& tile, int n) const {
-    Prefetch(tile, n, x_);
-    if (kBackward) Prefetch(tile, n, second_);
+    FBN_UNROLLED(input, kInputs) Prefetch(tile, n, tensors_[input]);
   }
 
   FBN_DEVICE Pair Read(int slot) const {
@@ -225,8 +225,7 @@ class ItemRing {
   int kept_;  // Pairs in registers. They must leave the ring before it wraps around.
   int first_in_l2_;
   unsigned in_l2_;
-  const T* x_;
-  const T* second_;
+  const T* tensors_[kRingInputs];
   const uint32_t* mask_;
   unsigned base_;
   int next_ = 0;  // The first pass's next pair.

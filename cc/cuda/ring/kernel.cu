@@ -153,11 +153,19 @@ __global__ __launch_bounds__(kRingThreads,
 #endif
 }
 
-template <class Tile, bool kAdds, class Args>
-auto Kernel() {
-  using Pass =
-      std::conditional_t<kIsBackward<Args>, RingBackward<Tile, kAdds>, RingForward<Tile, kAdds>>;
-  return &RingKernel<Tile, Pass>;
+template <class Tile, class Args>
+auto KernelFor(const Problem& p) {
+  const RingExtra extra = RingExtraFor(p, kIsBackward<Args>);
+  if constexpr (kIsBackward<Args>) {
+    if (extra == RingExtra::kMask) return &RingKernel<Tile, RingBackward<Tile, RingExtra::kMask>>;
+    return extra == RingExtra::kSideInput
+               ? &RingKernel<Tile, RingBackward<Tile, RingExtra::kSideInput>>
+               : &RingKernel<Tile, RingBackward<Tile, RingExtra::kNothing>>;
+  } else {
+    return extra == RingExtra::kSideInput
+               ? &RingKernel<Tile, RingForward<Tile, RingExtra::kSideInput>>
+               : &RingKernel<Tile, RingForward<Tile, RingExtra::kNothing>>;
+  }
 }
 
 }  // namespace
@@ -168,8 +176,7 @@ cudaError_t Ring<T>::Run(const Problem& p, const Args& args, const RingPlan& pla
                          cudaStream_t stream) {
   return WithTile<T, uint32_t, false>(plan.tiling, [&](auto tile) {
     using Tile = typename decltype(tile)::type;
-    const auto kernel =
-        RingAdds(p, kIsBackward<Args>) ? Kernel<Tile, true, Args>() : Kernel<Tile, false, Args>();
+    const auto kernel = KernelFor<Tile, Args>(p);
     // The same size for every call of this kernel on this GPU, so threads cannot disagree.
     const cudaError_t error = cudaFuncSetAttribute(
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.shared_bytes);

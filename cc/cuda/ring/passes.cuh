@@ -7,18 +7,31 @@
 
 namespace fbn::cuda {
 
-template <class Tile, bool kAdds>
+// Calls function(the activation). Each common one gets a loop of its own, with no branch in it.
+template <class Function>
+FBN_DEVICE void WithLoopFor(const Problem& p, bool adds_after, const Function& function) {
+  if (!adds_after) {
+    if (p.activation == FBN_ACTIVATION_RELU) return function(Relu());
+    if (p.activation == FBN_ACTIVATION_NONE) return function(Identity());
+    if (p.activation == FBN_ACTIVATION_RELU6) return function(Relu6());
+    if (p.activation == FBN_ACTIVATION_SILU) return function(Silu());
+  }
+  function(AnyActivation{p});
+}
+
+template <class Tile, RingExtra kExtra>
 struct RingForward {
+  static constexpr bool kAdds = kExtra == RingExtra::kSideInput;
   using Args = ForwardArgs;
   using Math = ItemArithmetic<Tile>;
   using Real = typename Math::Real;
   using Item = typename Math::Item;
-  using Items = ItemRing<Tile, false, kAdds>;
+  using Items = ItemRing<Tile, false, kExtra>;
   using Channel = ForwardChannel<Real>;
 
   static FBN_DEVICE Items MakeRing(const Problem& /*p*/, const Args& args, const RingPlan& plan,
                                    const Tile& tile, int steps, void* shared) {
-    return {plan, tile, steps, shared, args.x, args.side_input, nullptr};
+    return {plan, tile, steps, shared, args.x, nullptr, args.side_input, nullptr};
   }
 
   static FBN_DEVICE Channel LoadChannel(const Problem& /*p*/, const Args& args, int64_t channel) {
@@ -33,7 +46,7 @@ struct RingForward {
     sums.Start(x);
     do {
       ring.FirstPass(sums.due(), [&](int /*k*/, const auto& entry) {
-        Math::Unpack(entry.items[0], x);
+        Math::Unpack(entry.items[kX], x);
         sums.Add(x, x);
       });
       sums.Flush(ring.FirstPassIsOver());
@@ -43,10 +56,10 @@ struct RingForward {
   static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& t,
                                const Tile& tile, const Math& math, Items& ring) {
     uint8_t* mask = kAdds ? MaskIn(p, args.reserve) : nullptr;
-    WithActivation(p, [&](auto activation) {
+    WithLoopFor(p, kAdds && AddsAfter(p), [&](auto activation) {
       ring.SecondPass([&](int k, const auto& entry, const Item& side) {
         typename Math::Values y;
-        const unsigned positive = math.Normalize(activation, entry.items[0], kAdds, side, y);
+        const unsigned positive = math.Normalize(activation, entry.items[kX], kAdds, side, y);
         StoreEvictFirst(tile.Has(k), static_cast<typename Tile::T*>(args.y) + tile.Index(k),
                         Item::Round(y));
         if (std::is_same_v<decltype(activation), Relu> && mask) {
@@ -57,20 +70,20 @@ struct RingForward {
   }
 };
 
-// With kAdds, the problem keeps a mask. An add with no activation needs none.
-template <class Tile, bool kAdds>
+// It writes dz only for an add before the activation.
+template <class Tile, RingExtra kExtra>
 struct RingBackward {
   using Args = BackwardArgs;
   using Math = ItemArithmetic<Tile>;
   using Real = typename Math::Real;
   using Item = typename Math::Item;
   using Values = typename Math::Values;
-  using Items = ItemRing<Tile, true, kAdds>;
+  using Items = ItemRing<Tile, true, kExtra>;
   using Channel = BackwardChannel<Real>;
 
   static FBN_DEVICE Items MakeRing(const Problem& p, const Args& args, const RingPlan& plan,
                                    const Tile& tile, int steps, void* shared) {
-    return {plan, tile, steps, shared, args.x, args.dy, MaskIn(p, args.reserve)};
+    return {plan, tile, steps, shared, args.x, args.dy, args.side_input, MaskIn(p, args.reserve)};
   }
 
   static FBN_DEVICE Channel LoadChannel(const Problem& p, const Args& args, int64_t channel) {
@@ -83,15 +96,23 @@ struct RingBackward {
                                   const Pass& pass) {
     const auto run = [&](auto activation) {
       pass(activation, [&](int k, const typename Items::Entry& entry, Values& centered, Values& g) {
-        math.Center(entry.items[0], centered);
-        if (kAdds) return Math::GateByMask(entry.mask >> (tile.MaskBit(k) & 31), entry.items[1], g);
-        math.Gate(activation, centered, false, {}, entry.items[1], g);
+        math.Center(entry.items[kX], centered);
+        if constexpr (kExtra == RingExtra::kMask) {
+          return Math::GateByMask(entry.mask >> (tile.MaskBit(k) & 31), entry.items[kDy], g);
+        } else if constexpr (kExtra == RingExtra::kSideInput) {
+          math.BeforeActivation(centered, true, entry.items[kSide], g);
+        } else {
+          math.BeforeActivation(centered, false, {}, g);
+        }
+        Math::Gate(activation, entry.items[kDy], g);
       });
     };
-    if constexpr (kAdds) {
+    if constexpr (kExtra == RingExtra::kMask) {
       run(Relu());
+    } else if constexpr (kExtra == RingExtra::kSideInput) {
+      run(AnyActivation{p});
     } else {
-      WithActivation(p, run);
+      WithLoopFor(p, false, run);
     }
   }
 
@@ -120,7 +141,7 @@ struct RingBackward {
         gate(k, entry, centered, g);
         math.InputGradient(true, centered, g, dx);
         StoreEvictFirst(tile.Has(k), static_cast<T*>(args.dx) + tile.Index(k), Item::Round(dx));
-        if (kAdds || std::is_same_v<decltype(activation), Identity>)
+        if (kExtra != RingExtra::kNothing || std::is_same_v<decltype(activation), Identity>)
           StoreEvictFirst(tile.Has(k) & (args.dz != nullptr),
                           static_cast<T*>(args.dz) + tile.Index(k), Item::Round(g));
       });

@@ -43,10 +43,10 @@ constexpr int kMostExtraRounds = 31;
 class RingModel {
  public:
   RingModel(const Problem& p, bool backward, int vector, const Device& device)
-      : shape_(RingShapeFor(backward, RingAdds(p, backward))),
+      : shape_(RingShapeFor(backward, RingExtraFor(p, backward))),
         device_(device),
         item_bytes_(vector * static_cast<int>(ElementBytes(p.dtype))),
-        transfers_(shape_.inputs + 1 + p.has_side_input),
+        transfers_(shape_.inputs + 1 + (backward ? AddsBefore(p) : p.has_side_input)),
         slot_bytes_(shape_.SlotBytes(item_bytes_)),
         slots_(std::min(shape_.slots, (device.shared_bytes - kRingScratchBytes) / slot_bytes_ -
                                           shape_.side_slots)) {}
@@ -155,9 +155,8 @@ void ForEachSlicing(const Problem& p, uintptr_t alignment, const Function& funct
 
 std::optional<RingPlan> PlanRing(const Problem& p, bool backward, uintptr_t alignment,
                                  const Device& device) {
-  if (!device.runs_ring || !p.training || p.dtype == FBN_FLOAT64 ||
-      (backward && RereadsSideInput(p)) || ValuesPerChannel(p) > kMostChunk ||
-      p.channels > kMostChunk || Elements(p) > UINT32_MAX) {
+  if (!device.runs_ring || !p.training || p.dtype == FBN_FLOAT64 || Pools(p) ||
+      ValuesPerChannel(p) > kMostChunk || p.channels > kMostChunk || Elements(p) > UINT32_MAX) {
     return std::nullopt;
   }
 

@@ -27,28 +27,39 @@ struct RingShape {
   }
 };
 
-// Whether the ring holds something more for an add: the side input, or backward the mask.
-constexpr bool RingAdds(const Problem& p, bool backward) {
-  return backward ? KeepsMask(p) : p.has_side_input;
+// What the ring holds for an add.
+enum class RingExtra { kNothing, kSideInput, kMask };
+
+constexpr RingExtra RingExtraFor(const Problem& p, bool backward) {
+  if (backward && KeepsMask(p)) return RingExtra::kMask;
+  const bool reads_side = backward ? RereadsSideInput(p) : p.has_side_input;
+  return reads_side ? RingExtra::kSideInput : RingExtra::kNothing;
 }
 
 // The slots fill Hopper's shared memory, and the registers what the arithmetic leaves free.
-constexpr RingShape RingShapeFor(bool backward, bool adds) {
+constexpr RingShape RingShapeFor(bool backward, RingExtra extra) {
+  const bool has_side = extra == RingExtra::kSideInput;
   RingShape shape{};
-  if (backward) {
+  if (backward && has_side) {
+    shape.inputs = 3;
+    shape.slots = 9;
+    shape.registers = 5;
+    shape.depth = 2;
+    shape.second_depth = 3;
+  } else if (backward) {
     shape.inputs = 2;
-    shape.has_mask = adds;
-    shape.slots = adds ? 12 : 13;  // The mask's words take the room of one.
+    shape.has_mask = extra == RingExtra::kMask;
+    shape.slots = shape.has_mask ? 12 : 13;  // The mask's words take the room of one.
     shape.registers = 9;
     shape.depth = 3;
     shape.second_depth = 5;
   } else {
     shape.inputs = 1;
-    shape.side_slots = adds ? 4 : 0;
+    shape.side_slots = has_side ? 4 : 0;
     shape.slots = 27 - shape.side_slots;
-    shape.registers = adds ? 19 : 21;
+    shape.registers = has_side ? 19 : 21;
     shape.depth = 5;
-    shape.second_depth = adds ? shape.side_slots : 8;  // Each load in flight needs its slot.
+    shape.second_depth = has_side ? shape.side_slots : 8;  // Each load in flight needs its slot.
   }
   return shape;
 }

@@ -1,8 +1,9 @@
 // The plain path, for every problem and GPU. Compiled once per FBN_TYPE.
-#include "cc/cuda/common/arithmetic.cuh"
+#include "cc/core/pooling.h"
 #include "cc/cuda/common/early_launch.cuh"
 #include "cc/cuda/common/mask.cuh"
 #include "cc/cuda/sums/block_sums.cuh"
+#include "cc/cuda/two_pass/block.cuh"
 #include "cc/cuda/two_pass/launch.h"
 
 namespace fbn::cuda {
@@ -23,26 +24,6 @@ FBN_DEVICE void ForEachItem(int steps, const Load& load, const Prepare& prepare,
     }
     FBN_UNROLLED(i, kBatch) items[i] = load(first + kBatch + i);
   }
-}
-
-template <class Tile, class Args, class Real>
-FBN_DEVICE ItemArithmetic<Tile> LoadArithmetic(const Problem& p, const Args& args, const Tiling& t,
-                                               const Tile& tile, const Real* coefficients) {
-  __shared__ SliceCoefficients<Real> slice;
-  constexpr int kUsed = kIsBackward<Args> ? kCoefficients : kSlope;
-  const int64_t channel = int64_t{blockIdx.x} * t.width + threadIdx.x;
-  if (threadIdx.x < t.width && channel < p.channels) {
-    if (coefficients) {
-      FBN_UNROLLED(row, kUsed)
-      slice.values[row][threadIdx.x] = coefficients[row * p.channels + channel];
-    } else if constexpr (kIsBackward<Args>) {
-      slice.Set(threadIdx.x, BackwardChannel<Real>(p, args, channel).affine());
-    } else {
-      slice.Set(threadIdx.x, GivenNormalization<Real>(p, args, channel).affine());
-    }
-  }
-  __syncthreads();
-  return {tile, slice};
 }
 
 template <class Item, class Real, int kVector>
@@ -66,18 +47,20 @@ struct BackwardItem {
     if (!tile.Has(k)) return {};
     const int64_t index = tile.Index(k);
     BackwardItem item{Item::Load(args.x, index), Item::Load(args.dy, index)};
-    if (RereadsSideInput(p)) item.side = Item::Load(args.side_input, index);
+    if (RereadsSideInput(p) || DropsPadding(p)) item.side = Item::Load(args.side_input, index);
     if (KeepsMask(p)) item.mask = MaskIn(p, args.reserve)[tile.MaskBit(k) >> 3];
     return item;
   }
 
-  FBN_DEVICE void Gate(const Problem& p, const Math& math, int64_t mask_bit,
-                       typename Math::Values& centered, typename Math::Values& g) const {
+  FBN_DEVICE void Gate(const Problem& p, const BackwardArgs& args, const Math& math,
+                       int64_t mask_bit, typename Math::Values& centered,
+                       typename Math::Values& g) const {
     math.Center(x, centered);
     if (KeepsMask(p)) return Math::GateByMask(mask >> (mask_bit & 7), dy, g);
-    WithActivation(p, [&](auto activation) {
-      math.Gate(activation, centered, RereadsSideInput(p), side, dy, g);
-    });
+    math.BeforeActivation(centered, RereadsSideInput(p), side, g);
+    if (GatesByResult(p, args)) Math::Unpack(x, g);
+    Math::Gate(AnyActivation{p}, dy, g);
+    if (DropsPadding(p)) FBN_UNROLLED(i, Tile::kVector) g[i] = side[i] == kNoTap ? 0 : g[i];
   }
 
   Item x;
@@ -112,7 +95,7 @@ __global__ __launch_bounds__(kThreads, kIsBackward<Args> ? 1 : 2) void SumsKerne
         StepsIn(t, part), [&](int k) { return BackwardItem<Tile>::Load(p, args, tile, k); },
         [&] { return LoadArithmetic<Tile, Args, typename Math::Real>(p, args, t, tile, nullptr); },
         [&](int k, const BackwardItem<Tile>& item, const Math& math) {
-          item.Gate(p, math, tile.MaskBit(k), v, u);
+          item.Gate(p, args, math, tile.MaskBit(k), v, u);
           add(k, v);
         });
   } else {
@@ -160,10 +143,7 @@ __global__ __launch_bounds__(kThreads,
       [&] { return LoadArithmetic(p, args, t, tile, coefficients); },
       [&](int k, const Inputs& inputs, const Math& math) {
         typename Math::Values y;
-        unsigned positive;
-        WithActivation(p, [&](auto activation) {
-          positive = math.Normalize(activation, inputs.x, kAdds, inputs.side, y);
-        });
+        const unsigned positive = math.Normalize(AnyActivation{p}, inputs.x, kAdds, inputs.side, y);
         if (tile.Has(k)) StoreBlendedItem<Item>(y, args.blend, blends, args.y, tile.Index(k));
         if (mask) WriteMask<Tile::kVector>(t, mask, tile.MaskBit(k), positive, tile.Has(k));
       });
@@ -184,14 +164,13 @@ __global__ __launch_bounds__(kThreads, 1) void InputGradientKernel(
       [&](int k, const BackwardItem<Tile>& item, const Math& math) {
         if (!tile.Has(k)) return;
         typename Math::Values centered, g, dx;
-        item.Gate(p, math, tile.MaskBit(k), centered, g);
+        item.Gate(p, args, math, tile.MaskBit(k), centered, g);
         math.InputGradient(p.training, centered, g, dx);
         StoreBlendedItem<Item>(dx, args.data_blend, blends, args.dx, tile.Index(k));
+        if (AddsAfter(p)) Math::Unpack(item.dy, g);
         if (args.dz) StoreBlendedItem<Item>(g, args.data_blend, blends, args.dz, tile.Index(k));
       });
 }
-
-dim3 Grid(const Tiling& t) { return dim3(t.slices, t.parts); }
 
 }  // namespace
 

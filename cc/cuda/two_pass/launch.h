@@ -21,6 +21,11 @@ struct TwoPass {
   static cudaError_t Elementwise(const Problem& p, const Args& args, const Tiling& tiling,
                                  const void* coefficients, bool launches_early,
                                  cudaStream_t stream);
+
+  // In its place, for a problem that pools.
+  template <class Args>
+  static cudaError_t Pooled(const Problem& p, const Args& args, const Tiling& tiling,
+                            const void* coefficients, bool launches_early, cudaStream_t stream);
 };
 
 // Merges the partials. Writes the vectors in args, the coefficients, and `totals` unless null.
@@ -30,8 +35,5 @@ cudaError_t FinishChannels(const Problem& p, const Args& args,
                            double* totals, cudaStream_t stream);
 
 cudaError_t ConvertVariance(const VarianceConversion& conversion, cudaStream_t stream);
-
-// The compute capability that the code for the current GPU was compiled for, such as 80.
-cudaError_t CompiledArchitecture(int* architecture);
 
 }  // namespace fbn::cuda

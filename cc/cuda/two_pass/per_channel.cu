@@ -24,7 +24,10 @@ __global__ void FinishKernel(const Problem p, const Args args,
   AddAcrossLanes(kLanes, sums.count, sums.first, sums.second);
   if (lane != 0 || wanted != c) return;
 
-  const Partial total = sums.Finish();
+  Partial total = sums.Finish();
+  if constexpr (kIsBackward<Args>) {
+    if (!args.replica_sums) total.count = ValuesPerChannel(p);  // See WinnersProblem.
+  }
   if (totals) PartialTable<double>{totals, 1, p.channels}.Set(0, c, total);
   const auto set = [&](Coefficient row, Real value) { coefficients[row * p.channels + c] = value; };
   Affine<Real> affine;
@@ -71,13 +74,6 @@ template cudaError_t FinishChannels(const Problem&, const BackwardArgs&,
 
 cudaError_t ConvertVariance(const VarianceConversion& conversion, cudaStream_t stream) {
   return ForEach(conversion.count, conversion, stream);
-}
-
-cudaError_t CompiledArchitecture(int* architecture) {
-  cudaFuncAttributes attributes{};
-  const cudaError_t error = cudaFuncGetAttributes(&attributes, ForEachKernel<VarianceConversion>);
-  *architecture = attributes.ptxVersion;
-  return error;
 }
 
 }  // namespace fbn::cuda

@@ -2,8 +2,12 @@
 
 #include <algorithm>
 
+#include "cc/core/pooling.h"
+
 namespace fbn::cuda {
 namespace {
+
+constexpr int64_t kMostGridHeight = 65535;
 
 Tiling Slice(const Problem& p, uintptr_t alignment) {
   const int vector = ChooseVector(p, alignment);
@@ -26,7 +30,6 @@ Tiling PlanSums(const Problem& p, uintptr_t alignment, const Device& device) {
 }
 
 Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, const Device& device) {
-  constexpr int64_t kMostGridHeight = 65535;
   const Tiling t = Slice(p, alignment);
   const int64_t wave = int64_t{2} * device.multiprocessors;
   const int64_t steps = CeilDiv<int64_t>(t.units, t.step) * t.slices;
@@ -34,6 +37,14 @@ Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, con
   // and in backward no second block on the multiprocessor to hide it.
   const int64_t blocks = CeilDiv<int64_t>(steps, backward ? 12 : (steps > 16 * wave ? 4 : 8));
   return Split(t, std::min(RoundUp(blocks, wave) / t.slices, kMostGridHeight));
+}
+
+Tiling PlanPooled(const Problem& p, bool backward, uintptr_t alignment, const Device& device) {
+  const int vector = p.channels == 1 ? 1 : ChooseVector(p, alignment);
+  const Tiling t = SliceRows(backward ? p : WinnersProblem(p), vector, kPoolingThreads,
+                             vector == 1 ? kWarp : kLineLanes);
+  // One wave, which sweeps through memory together: windows that overlap then meet in the cache.
+  return Split(t, int64_t{2} * device.multiprocessors / t.slices);
 }
 
 }  // namespace fbn::cuda

@@ -6,9 +6,12 @@
 namespace fbn::cuda {
 
 inline constexpr int kTwoPassThreads = 512;
+inline constexpr int kPoolingThreads = 256;  // Each holds a whole window in its registers.
 
 // `alignment` is as in tiling.h. The tensors are not empty.
 Tiling PlanSums(const Problem& p, uintptr_t alignment, const Device& device);
 Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, const Device& device);
+// Of the rows that it writes: y's, or dx's.
+Tiling PlanPooled(const Problem& p, bool backward, uintptr_t alignment, const Device& device);
 
 }  // namespace fbn::cuda
