@@ -31,7 +31,7 @@ class BinaryDistribution(Distribution):
 
 
 setup(
-    install_requires=[build_backend.tensorflow_requirement(), "numpy", "absl-py"],
+    install_requires=[build_backend.tensorflow_requirement(), "numpy", "absl-py", "wrapt"],
     cmdclass={"build_py": BuildWithBazel, "bdist_wheel": AnyPythonWheel},
     distclass=BinaryDistribution,
 )

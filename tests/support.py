@@ -22,6 +22,10 @@ ACTIVATIONS = {
     "leaky_relu": lambda v: tf.maximum(v, 0.2 * v),
     "silu": lambda v: v * tf.sigmoid(v),
     "hard_silu": lambda v: v * tf.clip_by_value(v / 6 + 0.5, 0, 1),
+    "gelu": lambda v: v * (1 + tf.math.erf(v * 0.5**0.5)) / 2,
+    "gelu_tanh": lambda v: v * (1 + tf.tanh((2 / np.pi) ** 0.5 * (v + 0.044715 * v**3))) / 2,
+    "mish": lambda v: v * tf.tanh(tf.math.log1p(tf.exp(v))),
+    "elu": lambda v: tf.where(v > 0, v, tf.math.expm1(tf.minimum(v, 0))),
 }
 KINKS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "hard_silu": [-3, 3]}
 
@@ -50,6 +54,7 @@ def reference(
     is_training=True,
     activation=None,
     epsilon=1e-3,
+    add_after_activation=False,
 ):
     """y, and the statistics that it used."""
     axes = [a % x.shape.rank for a in np.ravel(axis)]
@@ -64,8 +69,10 @@ def reference(
     y = (x - spread(mean)) / tf.sqrt(spread(variance) + epsilon)
     y = y if scale is None else y * spread(scale)
     y = y if offset is None else y + spread(offset)
-    y = y if side_input is None else y + side_input
-    return ACTIVATIONS[activation](y), mean, variance
+    side = 0 if side_input is None else side_input
+    if add_after_activation:
+        return ACTIVATIONS[activation](y) + side, mean, variance
+    return ACTIVATIONS[activation](y + side), mean, variance
 
 
 def random_inputs(shape, axis=-1, dtype="float32", add=False, seed=0):
@@ -106,7 +113,12 @@ def check_against_reference(inputs, runner="eager", **options):
     dtype, real = inputs["x"].dtype.name, inputs["mean"].dtype.name
     exact = {name: tf.cast(value, tf.float64) for name, value in inputs.items()}
     dy = np.random.default_rng(1).normal(0.25, 1, inputs["x"].shape)
-    before = wide(reference(**exact, **{**options, "activation": None})[0])
+    added = {
+        k: v
+        for k, v in exact.items()
+        if k != "side_input" or not options.get("add_after_activation")
+    }
+    before = wide(reference(**added, **{**options, "activation": None})[0])
     for kink in KINKS.get(options.get("activation"), []):  # Rounding may pick either side.
         dy *= abs(before - kink) > 1e-4
     dy = tf.cast(dy, dtype)
@@ -136,6 +148,34 @@ def check_against_reference(inputs, runner="eager", **options):
         variance = 0.75 * exact["variance"] + 0.25 * variance * (count / max(count - 1, 1))
     assert_close(running[0], mean, TOLERANCE[real], 1, "running mean")
     assert_close(running[1], variance, TOLERANCE[real], name="running variance")
+
+
+def live_ops(graph):
+    """The ops that a traced function runs, those of its inner functions included."""
+    found, waiting = {}, [*(t.op for t in graph.outputs), *graph.control_outputs]
+    while waiting:
+        op = waiting.pop()
+        if op not in found:
+            found[op] = None
+            waiting += [*(t.op for t in op.inputs), *op.control_inputs]
+    called = [a.func.name for op in found for a in op.node_def.attr.values() if a.func.name]
+    inner = [graph._get_function(name).graph for name in called]
+    return [*found, *(op for g in inner for op in live_ops(g))]
+
+
+def fusions(graph):
+    """What each of our forward ops in it does, such as "add+relu"."""
+    found = []
+    for op in live_ops(graph):
+        if op.type in ("FusedBatchNormEx", "FusedBatchNormExNormalize"):
+            activation = op.get_attr("activation").decode()
+            words = [] if activation == "none" else [activation]
+            if op.get_attr("num_side_inputs"):
+                words.insert(len(words) if op.get_attr("add_after_activation") else 0, "add")
+            if op.get_attr("pool_window"):
+                words.append("pool")
+            found.append("+".join(words) or "norm")
+    return sorted(found)
 
 
 def run_python(code, *arguments, **environment):

@@ -65,6 +65,14 @@ def test_gradient_penalty_on_x_alone(is_training):
     assert_same(derivative, random_inputs((5, 3)), tolerance=1e-5, is_training=is_training)
 
 
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_second_order_with_the_add_after(activation, is_training):
+    inputs = random_inputs((5, 3), dtype="float64", add=True)
+    options = dict(activation=activation, is_training=is_training, add_after_activation=True)
+    assert_same(second, inputs, **options)
+
+
 def test_third_order():
     inputs = random_inputs((5, 2), dtype="float64", add=True)
     assert_same(lambda function: gradient_of(penalty(second(function))), inputs, activation="silu")
@@ -139,6 +147,44 @@ def test_other_transformations(derivative, is_training):
         activation="relu",
         is_training=is_training,
     )
+
+
+def branched(function):
+    def branch(inputs):
+        return tf.cond(
+            inputs["x"][0, 0] < 1e9, lambda: inputs["x"] + function(inputs), lambda: inputs["x"]
+        )
+
+    return gradient_of(lambda inputs: tf.cos(branch(inputs)))
+
+
+def filtered(function):
+    """Its batch size depends on values."""
+
+    def on_some_rows(inputs):
+        keeps = inputs["x"][:, 0] > 0
+        rows = {name: tf.boolean_mask(inputs[name], keeps) for name in ("x", "side_input")}
+        return tf.reduce_sum(tf.cos(function(inputs | rows)))
+
+    return gradient_of(on_some_rows)
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("batch", [9, None])
+@pytest.mark.parametrize("derivative", [branched, mapped, looped, filtered])
+def test_control_flow_under_xla(derivative, batch, is_training):
+    inputs = random_inputs((9, 3), dtype="float64", add=True)
+    options = dict(activation="relu", is_training=is_training)
+    specs = {k: tf.TensorSpec([batch, 3] if v.ndim == 2 else 3, v.dtype) for k, v in inputs.items()}
+
+    def compiled(given):
+        return derivative(lambda inner: ours(inner, **options))(given)
+
+    found = tf.function(compiled, input_signature=[specs], jit_compile=True, autograph=False)(
+        inputs
+    )
+    wanted = derivative(lambda inner: plain(inner, **options))(inputs)
+    tf.nest.map_structure(lambda a, b: assert_close(a, b, 1e-10, 1), found, wanted)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-import contextlib
+import dataclasses
 import json
 import subprocess
 import sys
@@ -99,7 +99,12 @@ def test_files_from_other_editors(encoding, tmp_path):
     assert [p.channels for p in problems.read_file(tmp_path / "p.txt")] == [4, 5]
 
 
+def test_one_value_per_channel_with_epsilon_0():
+    assert " passed, 0 failed" in benchbn("check", "--backend=cpu", "mb1ic3,eps0")
+
+
 def test_errors_exit_with_2():
+    assert "past the limit" in benchbn("time", "mb2ic1000000000000", "--mb=2147483648", status=2)
     assert "argument 1:1" in benchbn("check", "nonsense", status=2)
     assert "allocate" in benchbn("check", "--backend=cpu", "mb99999999ic999999", status=2)
 
@@ -117,6 +122,7 @@ PIECES = [
     "_",
     "f16",
     "add",
+    "add_after",
     "eps",
     "1e-5",
     "x",
@@ -129,6 +135,9 @@ PIECES = [
     st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=8).map("".join), st.booleans()
 )
 def test_any_text_parses_or_is_refused(text, starts_well):
-    with contextlib.suppress(problems.ParseError):
+    try:
         problem = problems.parse("ic3" * starts_well + text)
-        assert problems.parse(str(problem)).shape == problem.shape
+    except problems.ParseError as error:
+        assert str(error).startswith("problem:")
+    else:
+        assert problems.parse(str(problem)) == dataclasses.replace(problem, repeats=1)

@@ -106,7 +106,7 @@ def test_no_copy_has_an_odd_descriptor_register():
 
 def test_a_cpu_only_build_warns_once_beside_a_gpu(monkeypatch):
     import tf_fused_bn
-    from tf_fused_bn import _library
+    from tf_fused_bn._ops import library as _library
 
     monkeypatch.setitem(_library.BUILD_INFO, "cuda_archs", [])
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["a GPU"])

@@ -105,6 +105,22 @@ def test_whole_float16_range(layout):
     check_against_reference(inputs, axis=1)
 
 
+@pytest.mark.parametrize("spread, size", [(1e15, 1e-9), (1e-15, 1e9)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_wide_range(layout, spread, size):
+    found = Harness("eager", layout)(X * spread, DY * size, epsilon=0)
+    assert_close(found["dx"], np.array([3, -4, -1, 2]) / 10 / 1.25**0.5 * size / spread, 1e-6)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "mish", "elu"])
+def test_extreme_inputs(run, activation):
+    v = np.array([-np.inf, -6e4, -200, 200, 6e4, np.inf])
+    found = run(v, epsilon=0, is_training=False, activation=activation)
+    least = -1 if activation == "elu" else 0
+    np.testing.assert_allclose(found["y"], np.where(v > 0, v, least), 2.0**-8, 1e-30)
+    np.testing.assert_allclose(found["dx"], v > 0, 1e-6, 1e-30)
+
+
 def test_constant_channel(run):
     found = run(np.full(1000, 12345.678), offset=0.5)
     assert (found["y"] == 0.5).all() and found["variance"] == 0

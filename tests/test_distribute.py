@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support import RUNNERS, assert_close, run_python
-from tf_fused_bn._library import raw_ops
+from tf_fused_bn._ops.library import raw_ops
 
 
 @pytest.mark.parametrize("legacy", ["0", "1"])

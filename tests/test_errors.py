@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 
 import tf_fused_bn
 from tests.support import RUNNERS, random_inputs
-from tf_fused_bn._library import raw_ops
+from tf_fused_bn._ops.library import raw_ops
 
 GOOD = random_inputs((4, 3))
 
@@ -42,9 +44,11 @@ GOOD = random_inputs((4, 3))
         ({"axis": []}, r"axis is \[\]"),
         ({"axis": 0.5}, "axis is 0.5"),
         ({"data_format": "CHWN"}, "data_format is 'CHWN'"),
-        ({"activation": "gelu"}, "activation is 'gelu'.*relu6"),
+        ({"activation": "tanh"}, "activation is 'tanh'.*relu6"),
         ({"activation": type("relu", (), {})}, "activation is <class"),
         ({"backend": "tpu"}, "backend is 'tpu'"),
+        ({"activation": functools.wraps(tf.nn.relu)(lambda v: v)}, "activation is <function"),
+        ({"add_after_activation": 2}, "add_after_activation is 2"),
         ({"is_training": "yes"}, "is_training is 'yes'"),
     ],
 )
@@ -65,14 +69,6 @@ def test_a_named_back_end_that_declines_says_why(backend):
 def test_cudnn_declines_under_xla():
     with pytest.raises(tf.errors.OpError, match="cudnn declined: it does not run under XLA"):
         RUNNERS["xla"](lambda given: tf_fused_bn.fused_batch_norm(**given, backend="cudnn"))(GOOD)
-
-
-def test_xla_refuses_a_batch_size_that_depends_on_values():
-    function = RUNNERS["xla"](
-        lambda x: tf_fused_bn.fused_batch_norm(tf.boolean_mask(x, x[:, 0] > 1), None, None)
-    )
-    with pytest.raises(tf.errors.OpError, match="depends on values"):
-        function(GOOD["x"])
 
 
 FORWARD = GOOD | {"side_input": []}
@@ -100,7 +96,7 @@ BACKWARD = FORWARD | {"dy": GOOD["x"], "reserve": tf.zeros(24, "uint8"), "y": []
         (False, {"axis": [2]}, r"axis is \[2\]"),
         (False, {"epsilon": -1.0}, "epsilon is -1"),
         (False, {"exponential_avg_factor": 3.0}, "exponential_avg_factor is 3"),
-        (False, {"activation": "gelu"}, "activation is 'gelu'"),
+        (False, {"activation": "tanh"}, "activation is 'tanh'"),
         (True, {"reserve": tf.zeros(23, "uint8")}, r"reserve has shape \[23\].*needs \[24\]"),
         (True, {"dy": tf.ones([4, 4])}, r"dy has shape \[4,4\]"),
         (True, {"variance": tf.ones(0)}, r"variance has shape \[0\]"),
@@ -159,7 +155,10 @@ OPS = {
 ATTRIBUTES = {
     "axis": st.lists(st.sampled_from([-(2**62), -3, -1, 0, 1, 2, 2**32 + 1]), max_size=3),
     "is_training": st.booleans(),
-    "activation": st.sampled_from(["relu", "silu", ""]),
+    "activation": st.sampled_from(["relu", "silu", "gelu", "gelu_tanh", "mish", "elu", ""]),
+    "add_after_activation": st.booleans(),
+    "pool_window": st.sampled_from([-1, 1, 2, 3, 2**40]),
+    "pool_padding": st.lists(st.sampled_from([-1, 0, 1, 2, 2**62]), max_size=5),
     "epsilon": st.floats(width=32),
     "float64_bits": st.lists(st.integers(-(2**63), 2**63 - 1), max_size=3),
 }
@@ -190,3 +189,24 @@ def test_hostile_raw_inputs_work_or_name_the_cause(data, op):
     else:
         first = tf.nest.flatten(results)[0]
         assert first.shape == arguments["x"].shape or first.dtype == tf.float64
+
+
+IMAGES = st.lists(st.sampled_from([0, 1, 2, 3, 8]), min_size=4, max_size=4)
+ZEROS = st.just([]) | st.lists(st.integers(0, 2), min_size=4, max_size=4)
+
+
+@settings(max_examples=300)
+@given(IMAGES, st.sampled_from([2, 3]), ZEROS, st.booleans(), st.booleans())
+def test_any_pooled_shape_works_or_names_the_cause(shape, window, zeros, is_training, spoils):
+    x, vectors = tf.ones(shape), [tf.ones(shape[-1])] * 4
+    attributes = dict(pool_window=window, pool_padding=zeros, is_training=is_training)
+    try:
+        y, _, _, *saved, reserve = raw_ops.fused_batch_norm_ex(x, *vectors, [], **attributes)
+        statistics = saved if is_training else vectors[2:]
+        dx = raw_ops.fused_batch_norm_grad_ex(
+            y, x, *vectors[:2], *statistics, reserve[int(spoils) :], [], [], **attributes
+        ).dx
+    except tf.errors.InvalidArgumentError as error:
+        assert ("reserve has shape" in error.message and spoils) or "too small" in error.message
+    else:
+        assert dx.shape == shape and np.isfinite(dx).all()

@@ -17,7 +17,7 @@ from tests.models import (
     randomize,
     residual_network,
 )
-from tests.support import assert_close
+from tests.support import ACTIVATIONS, assert_close
 from tf_fused_bn import FusedBatchNormalization, fuse, unfuse
 from tf_fused_bn._keras import IS_LEGACY, keras
 
@@ -283,7 +283,8 @@ def test_subclasses_of_functional_models(build, tmp_path):
     with keras.utils.custom_object_scope({"Trainer": Trainer, "Backbone": Backbone}):
         fused = check_fuse(model, tmp_path=tmp_path)
     assert type(fused) is type(model) and pattern(fused, "b1_bn") == ("relu", True)
-    assert getattr(fused, "last_norm", fused.get_layer("b1_bn")) is fused.get_layer("b1_bn")
+    if build is Backbone:
+        assert fused.last_norm is fused.get_layer("b1_bn")
     fused.compile("sgd", "mse")
     assert fused.fit(batch_for(model), np.ones((8, 2)), verbose=0).history["marker"] == [7]
 
@@ -312,7 +313,7 @@ class HandFused(L.Layer):
         return self.norm([x * 2, x])
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "relu6", "leaky_relu", "silu", "hard_silu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_unfuse_of_layers_written_as_fused(activation):
     x = keras.Input((4,))
     y = keras.Sequential(
@@ -321,7 +322,12 @@ def test_unfuse_of_layers_written_as_fused(activation):
     model = randomize(
         keras.Model(
             x,
-            FusedBatchNormalization(activation=activation, negative_slope=0.1, name="out")([y, x]),
+            FusedBatchNormalization(
+                activation=activation,
+                negative_slope=0.1,
+                add_after_activation=activation in ("silu", "mish"),
+                name="out",
+            )([y, x]),
         )
     )
     plain, batch = unfuse(model), batch_for(model)

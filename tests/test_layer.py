@@ -10,6 +10,8 @@ from tf_fused_bn._keras import IS_LEGACY, keras
 
 X = tf.constant([[1.0], [2], [3], [4]])
 Y = np.array([[-1.341104], [-0.447035], [0.447035], [1.341104]])
+HAS_RENORM = hasattr(keras.layers.BatchNormalization(), "renorm")
+needs_renorm = pytest.mark.skipif(not HAS_RENORM, reason="this Keras has no renorm")
 POLICIES = {
     "float32": 2e-5,
     "float64": 1e-6,
@@ -36,7 +38,7 @@ def random_configuration(rng):
         "synchronized": pick(False, False, True),
     }
     extra = pick(None, None, "mask", "renorm", "legacy")
-    if extra == "renorm" and not config["synchronized"]:
+    if extra == "renorm" and HAS_RENORM and not config["synchronized"]:
         config |= {"renorm": True, "renorm_clipping": {"rmax": 2.0, "dmax": 0.5}}
     if extra == "legacy" and IS_LEGACY:
         config |= pick(
@@ -91,6 +93,11 @@ def test_matches_the_stock_layer(seed):
             assert_close(a, b, tolerance, np.linalg.norm(wide(dy)) if tf.is_tensor(a) else 0)
 
 
+def test_add_after_activation():
+    layer = FusedBatchNormalization(activation="relu", add_after_activation=True)
+    assert_close(layer([X, -X], training=True), np.maximum(Y, 0) - X, 1e-6)
+
+
 def test_is_a_batch_normalization():
     assert isinstance(FusedBatchNormalization(), keras.layers.BatchNormalization)
 
@@ -142,9 +149,9 @@ def test_output_mask_is_adds(masked):
     np.testing.assert_array_equal(found, wanted)
 
 
-@pytest.mark.parametrize("renorm", [False, True])
-def test_bad_batch_leaves_statistics(renorm):
-    layer = FusedBatchNormalization(renorm=renorm)
+@pytest.mark.parametrize("settings", [{}, pytest.param({"renorm": True}, marks=needs_renorm)])
+def test_bad_batch_leaves_statistics(settings):
+    layer = FusedBatchNormalization(**settings)
     layer.build((2, 2))
     before = np.array(layer.get_weights()[2:])
     layer(tf.constant([[np.inf, 1], [1, 5]]), training=True)
@@ -240,6 +247,7 @@ def test_every_argument_is_saved(tmp_path):
         name="n",
         activation="leaky_relu",
         negative_slope=0.5,
+        add_after_activation=True,
         bessel=True,
         backend="cpu",
     )
@@ -261,10 +269,14 @@ def test_cudnn_turns_xla_off():
 @pytest.mark.parametrize(
     "act, message",
     [
-        (lambda: FusedBatchNormalization(activation="gelu"), "activation is 'gelu'"),
+        (lambda: FusedBatchNormalization(activation="tanh"), "activation is 'tanh'"),
         (lambda: FusedBatchNormalization(epsilon=-1), "epsilon is -1"),
         (lambda: FusedBatchNormalization(backend="x"), "backend is 'x'"),
-        (lambda: FusedBatchNormalization(renorm=True, bessel=True), "bessel is True"),
+        pytest.param(
+            lambda: FusedBatchNormalization(renorm=True, bessel=True),
+            "bessel is True",
+            marks=needs_renorm,
+        ),
         (lambda: FusedBatchNormalization()([X, X, X]), "inputs has 3 entries"),
         (
             lambda: FusedBatchNormalization()([keras.Input((3, 2)), keras.Input((1, 2))]),

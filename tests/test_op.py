@@ -14,13 +14,14 @@ from tests.support import (
     TOLERANCE,
     assert_close,
     check_against_reference,
+    live_ops,
     random_inputs,
     reference,
     wide,
     with_gradients,
 )
 from tf_fused_bn import fused_batch_norm
-from tf_fused_bn._library import raw_ops
+from tf_fused_bn._ops.library import raw_ops
 
 LAYOUTS = [
     ((37, 19), -1),
@@ -41,6 +42,16 @@ def test_agrees_with_float64(dtype, activation, add, is_training):
     for shape, axis in LAYOUTS:
         inputs = random_inputs(shape, axis, dtype, add)
         check_against_reference(inputs, axis=axis, activation=activation, is_training=is_training)
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("case, activation", list(enumerate(ACTIVATIONS)))
+def test_add_after_activation(case, activation, is_training):
+    for step, runner in enumerate(["eager", "eager", "eager", "xla" if case % 2 else "graph"]):
+        shape, axis = LAYOUTS[(case + step) % len(LAYOUTS)]
+        inputs = random_inputs(shape, axis, DTYPES[(case + step) % 4], add=True)
+        options = dict(activation=activation, is_training=is_training, add_after_activation=True)
+        check_against_reference(inputs, runner, axis=axis, **options)
 
 
 @pytest.mark.parametrize("runner", ["graph", "xla"])
@@ -85,11 +96,13 @@ def problems(draw):
     st.sampled_from(list(ACTIVATIONS)),
     st.booleans(),
     st.booleans(),
+    st.booleans(),
 )
-def test_any_shape(problem, dtype, activation, add, is_training):
+def test_any_shape(problem, dtype, activation, add, adds_after, is_training):
     shape, axis = problem
     inputs = random_inputs(shape, axis, dtype, add)
-    check_against_reference(inputs, axis=axis, activation=activation, is_training=is_training)
+    options = dict(activation=activation, is_training=is_training, add_after_activation=adds_after)
+    check_against_reference(inputs, axis=axis, **options)
 
 
 @pytest.mark.parametrize("is_training", [True, False])
@@ -133,6 +146,10 @@ def test_takes_keras_functions_and_other_names():
         (tf.nn.silu, "silu"),
         ("hard_swish", "hard_silu"),
         ("linear", None),
+        (tf.nn.gelu, "gelu"),
+        (tf.keras.ops.gelu, "gelu_tanh"),
+        (tf.keras.activations.mish, "mish"),
+        (tf.nn.elu, "elu"),
     ]:
         assert_close(
             fused_batch_norm(x, None, None, activation=spelling)[0],
@@ -177,6 +194,39 @@ def test_backward_keeps_only_statistics_and_one_bit_per_element():
     side = inputs.pop("side_input")
     reserve = raw_ops.fused_batch_norm_ex(*inputs.values(), [side], activation="relu").reserve
     assert reserve.shape == [64 * 8 + 1000 * 64 // 8]
+
+
+def backward_ops(inputs, sources, **options):
+    def step(given):
+        with tf.GradientTape() as tape:
+            tape.watch(given)
+            y = fused_batch_norm(**given, **options)[0]
+        return y, tape.gradient(y, {name: given[name] for name in sources}, given["x"] + 1)
+
+    graph = tf.function(step).get_concrete_function(inputs).graph
+    return graph, [
+        op for op in live_ops(graph) if op.type.startswith("Fused") and "Grad" in op.type
+    ]
+
+
+def test_backward_of_an_add_after_the_activation_keeps_no_more_and_passes_dy_on():
+    inputs = random_inputs((10, 4), add=True)
+    options = dict(activation="relu", add_after_activation=True)
+    graph, (backward,) = backward_ops(inputs, ["x", "side_input"], **options)
+    assert backward.get_attr("num_side_inputs") == backward.get_attr("num_y") == 0
+    assert graph.structured_outputs[1]["side_input"].op.inputs[0] is backward.inputs[0]
+    side = inputs.pop("side_input")
+    assert raw_ops.fused_batch_norm_ex(*inputs.values(), [side], **options).reserve.shape == [4 * 8]
+
+
+def test_frozen_backward_computes_no_sum_that_nobody_takes_and_keeps_only_y():
+    inputs = random_inputs((10, 4), add=True)
+    options = dict(activation="relu", is_training=False)
+    _, (backward,) = backward_ops(inputs, ["x", "side_input"], **options)
+    assert not backward.get_attr("parameter_gradients")
+    kept = {t.op.type for t in backward.inputs[1:] if t.shape.rank == 2}
+    assert kept == {"FusedBatchNormEx"}
+    assert len(backward_ops(inputs, ["x", "scale"], **options)[1]) == 2
 
 
 def test_xla_calls_our_kernels_to_train_and_plain_hlo_to_infer():

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from absl import app, flags
 
-from tf_fused_bn import _model_report, _self_test
+from tf_fused_bn._cli import model_report, self_test
 
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "Of the measured training step.", 1)
 _STEPS = flags.DEFINE_integer("steps", 10, "How many steps to time.", 1)
@@ -19,11 +19,11 @@ def _main(argv: Sequence[str]) -> int:
     if len(argv) > 2:
         raise app.UsageError(f"Got {len(argv) - 1} files: give one model, or none.", exitcode=2)
     if len(argv) == 1:
-        _self_test.describe()
-        return 0 if _self_test.run() else 1
+        self_test.describe()
+        return 0 if self_test.run() else 1
     try:
-        _model_report.report(argv[1], _BATCH_SIZE.value, _STEPS.value)
-    except _model_report.Failure as failure:
+        model_report.report(argv[1], _BATCH_SIZE.value, _STEPS.value)
+    except model_report.Failure as failure:
         print(failure, file=sys.stderr)
         return 1
     return 0

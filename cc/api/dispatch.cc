@@ -74,6 +74,14 @@ BackendTraits TraitsOf(int32_t id) {
   return id == FBN_BACKEND_AUTO ? kNativeTraits : BackendTraits{};
 }
 
+bool DriverTakesPtx() {
+#ifdef FBN_WITH_CUDA
+  return cuda::DriverTakesPtx();
+#else
+  return false;
+#endif
+}
+
 Status FindBackend(int32_t id, const Backend** found) {
   for (const Entry& entry : kBackends) {
     if (entry.id != id) continue;

@@ -8,6 +8,8 @@ namespace fbn {
 // By its fbn_backend value, whether or not it is available.
 BackendTraits TraitsOf(int32_t id);
 
+bool DriverTakesPtx();
+
 // Finds an available back end by its fbn_backend value.
 Status FindBackend(int32_t id, const Backend** found);
 

@@ -247,3 +247,5 @@ fbn_status fbn_private_gradient_sums(const fbn_problem* problem, const fbn_priva
       [&](const Backend& backend, const fbn::Problem& p, const fbn_backward_args& given,
           const fbn_execution& on) { return ComputeGradientSums(backend, p, given, sums, on); });
 }
+
+int32_t fbn_private_driver_takes_ptx() { return fbn::DriverTakesPtx(); }

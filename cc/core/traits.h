@@ -20,10 +20,10 @@ constexpr Needs BackwardNeeds(const Problem& p, const BackendTraits& traits) {
   needs.mask = traits.is_native && KeepsMask(p);
   needs.side_input = RereadsSideInput(p) || (KeepsMask(p) && !needs.mask);
   const bool ends_in_relu = p.activation == FBN_ACTIVATION_RELU && !AddsAfter(p);
-  const bool ends_in_relu6 = p.activation == FBN_ACTIVATION_RELU6 && !AddsAfter(p);
   needs.y = traits.gates_relu_by_y && p.training && ends_in_relu;
-  needs.y_suffices = !p.training && !Pools(p) &&
-                     (ends_in_relu || ends_in_relu6 || p.activation == FBN_ACTIVATION_NONE);
+  // Not for ReLU6: in 16 bits, values well below 6 round to it.
+  needs.y_suffices =
+      !p.training && !Pools(p) && (ends_in_relu || p.activation == FBN_ACTIVATION_NONE);
   return needs;
 }
 

@@ -204,6 +204,11 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
+bool DriverTakesPtx() {
+  int driver = 0;
+  return cudaDriverGetVersion(&driver) == cudaSuccess && driver >= CUDART_VERSION;
+}
+
 const Backend& GetBackend() {
   static const Backend& backend = *new CudaBackend;
   return backend;

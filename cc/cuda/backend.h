@@ -6,4 +6,7 @@ namespace fbn::cuda {
 
 const Backend& GetBackend();
 
+// PTX needs a driver as new as the toolkit that made it.
+bool DriverTakesPtx();
+
 }  // namespace fbn::cuda

@@ -149,7 +149,7 @@ typedef struct fbn_backward_args {
   const void* side_input;
   /* Forward's result, unblended. `cudnn` needs it to train with ReLU. In a data-only backward with
    * given statistics, it can replace x and side_input, which are then NULL, if the last step of
-   * forward is ReLU or ReLU6 or there is no activation. */
+   * forward is ReLU, or there is no activation. */
   const void* y;
   const void* scale;
   const void* offset;

@@ -49,6 +49,9 @@ FBN_EXPORT fbn_private_needs fbn_private_backward_needs(const char* backend, con
                                                         bool training, bool has_side_input,
                                                         bool add_after_activation);
 
+// Whether the GPU's driver is new enough to compile this build's PTX.
+FBN_EXPORT int32_t fbn_private_driver_takes_ptx();
+
 // As the public functions, with pooling, which the caller has checked. Backward then needs the
 // reserve in inference too, and nothing can be blended or in place.
 FBN_EXPORT fbn_status fbn_private_query_sizes(const fbn_problem* problem,

@@ -210,13 +210,13 @@ class Trial {
     Array dy = Result(), dx = Tensor(), dz = Tensor(), dscale = Vector(), doffset = Vector();
     Values g = Randomize(dy, -1, 1.5);
     const bool by_result = usage_.by_result && BackwardNeeds(p_, backend_.traits()).y_suffices;
-    const bool is_rounded = usage_.roundings > 1 || by_result;  // Before the slope is taken.
     for (size_t i = 0; i < g.size(); ++i) {
       if (Pools(p_) && is_close_call_[i]) g[i] = 0;
       if (Pools(p_) && winners_[i] < 0) continue;
       for (const double kink : {-3, 0, 3, 6}) {  // Rounding may pick either side.
         if (p_.activation != FBN_ACTIVATION_NONE &&
-            std::abs(before_[Pools(p_) ? winners_[i] : i] - kink) < (is_rounded ? 0.1 : 1e-4))
+            std::abs(before_[Pools(p_) ? winners_[i] : i] - kink) <
+                (usage_.roundings > 1 ? 0.1 : 1e-4))
           g[i] = 0;
       }
     }

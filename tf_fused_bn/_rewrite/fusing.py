@@ -1,23 +1,33 @@
 """`fuse`."""
 
 import collections
+import itertools
 import json
 import logging
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from tf_fused_bn import _activations, _library
-from tf_fused_bn._keras import IS_LEGACY, Layer, StockBatchNormalization, keras
-from tf_fused_bn._layer import FusedBatchNormalization
-from tf_fused_bn._rewrite import copies, graph, plan, spellings, twins
-from tf_fused_bn._rewrite.graph import Call
+from tf_fused_bn._keras import (
+    Functional,
+    Layer,
+    StockBatchNormalization,
+    copies,
+    graph,
+    operations,
+    traps,
+)
+from tf_fused_bn._keras.graph import Call
+from tf_fused_bn._keras.layer import FusedBatchNormalization
+from tf_fused_bn._keras.norms import Extras
+from tf_fused_bn._rewrite import plan, spellings, twins, unseen
 from tf_fused_bn._rewrite.rewriter import Rewriter, Translate, check_model
 
 _LOG = logging.getLogger("tf_fused_bn")
 _HAND_EDIT = (
-    "To fuse their neighbours too, replace `relu(self.bn(x) + shortcut)` in that layer with "
-    "`self.bn([x, shortcut])`, where self.bn is FusedBatchNormalization(activation='relu')."
+    "To fuse their neighbours too, call tf_fused_bn.enable(), or replace "
+    "`relu(self.bn(x) + shortcut)` in that layer with `self.bn([x, shortcut])`, where self.bn is "
+    "FusedBatchNormalization(activation='relu')."
 )
 
 
@@ -42,6 +52,14 @@ def fuse(model: Any, keep: Iterable[str] = ()) -> Any:
     return fused
 
 
+def _why_left(norm: Layer) -> str:
+    if isinstance(norm, FusedBatchNormalization):
+        return "it is fused already"
+    if type(norm) is not StockBatchNormalization:
+        return f"{type(norm).__name__} is a subclass, which may compute anything"
+    return "its call was replaced" if norm.built else "it is not built yet"
+
+
 class Fusion(Rewriter):
     def __init__(self, model: Any, keep: list[str]) -> None:
         self._model = model
@@ -54,17 +72,34 @@ class Fusion(Rewriter):
         }
         self._chain_of_layer = {id(call.operation): chain for call, chain in self._chain_of.items()}
         self._stand_ins = self._find_stand_ins()
+        # Shared layers, whose `input` and `output` stay those of the original graph.
+        self._left_behind: list[Any] = []
+
+    def run(self, model: Any) -> Any:
+        fused = super().run(model)
+        for layer, name in itertools.product(self._left_behind, ("input", "output")):
+            message = (
+                f"The {name} of {layer.name!r} belongs to the model that was given to fuse(), so a "
+                "model built on it runs no fused op, and cannot be joined with the fused one."
+            )
+            traps.warn_on_reading(layer, name, message, fused)
+        return fused
 
     def _find_stand_ins(self) -> set[int]:
         """Weight files number the layers of each class, so a list must not change class in part."""
         rebuilt_by_code = [
             layer
             for layer in self._layers
-            if not plan.is_stock_container(layer)
+            if not (plan.is_stock_container(layer) or unseen.is_keras_own(layer))
             and not (graph.has_graph(layer) and plan.loads_graph_from_config(layer))
         ]
-        found = self._plan.held | {
-            id(d) for layer in rebuilt_by_code for d in graph.descendants(layer)[1:]
+        found = {id(d) for layer in rebuilt_by_code for d in graph.descendants(layer)[1:]}
+        found |= {
+            id(child)
+            for layer in self._layers
+            if not unseen.is_keras_own(layer)
+            for child in graph.children(layer)
+            if id(child) in self._plan.held
         }
         while True:
             mixed = {
@@ -91,25 +126,18 @@ class Fusion(Rewriter):
         cls = twins.StandIn if id(operation) in self._stand_ins else FusedBatchNormalization
         fused = copies.shell(operation, cls)
         copies.adopt(fused, operation, self.replace)
-        activation, slope = chain and chain.spelled() or (None, _activations.DEFAULT_NEGATIVE_SLOPE)
-        vars(fused).update(
-            activation=activation,
-            negative_slope=slope,
-            bessel=None,
-            backend="auto",
-            _input_spec=None,
-        )
-        fused.supports_jit = not _library.leaves_gpu_unused()
-        twins.share_frozen_state(fused, operation)
+        spelled = chain.spelled() if chain else None
+        fused._set_extras(Extras(*spelled) if spelled else Extras())
+        fused.input_spec = None
+        copies.share_frozen_state(fused, operation)
         return fused
 
     def _make_identity(self, operation: Any, chain: plan.Chain) -> Any:
         is_add = chain.add is not None and operation is chain.add.operation
         call = chain.add if is_add else chain.activation
         assert call is not None
-        serialize = keras.layers.serialize if IS_LEGACY else keras.utils.serialize_keras_object
-        recipe = {"operation": serialize(operation)}
-        if IS_LEGACY and spellings.is_operation(operation) and not is_add:
+        recipe = {"operation": operations.serialize(operation)}
+        if operations.has_settings_in_call(operation) and not is_add:
             recipe |= {"args": list(call.args[1:]), "kwargs": dict(call.kwargs)}
         arguments = {
             "original": json.dumps(recipe, default=float),
@@ -120,14 +148,15 @@ class Fusion(Rewriter):
             return twins.Absorbed(
                 **arguments, dtype=operation.dtype_policy, trainable=operation.trainable
             )
-        if IS_LEGACY:
-            arguments["autocast"] = False
-        return twins.AbsorbedOperation(**arguments)
+        return twins.AbsorbedOperation(**arguments, **operations.OPERATION_ARGUMENTS)
 
     def emit(self, call: Call, translate: Translate) -> Any:
         chain = self._chain_of.get(call)
         if not chain:
-            return self.call_again(call, translate)
+            outputs = self.call_again(call, translate)
+            if outputs is not call.outputs and self.replace(call.operation) is call.operation:
+                self._left_behind.append(call.operation)
+            return outputs
         if call is chain.activation:
             return self.replace(call.operation)(translate(call.inputs[0]))
         if not chain.add:
@@ -136,23 +165,24 @@ class Fusion(Rewriter):
             return None  # The side input may not exist yet.
         kwargs = dict(chain.norm.kwargs)
         x, *args = chain.norm.args or [kwargs.pop("inputs")]
-        if kwargs.get("mask") is getattr(x, "_keras_mask", None):
-            kwargs.pop("mask", None)  # Keras passes it again, with the side input's.
         inputs = translate([x, call.inputs[1 - chain.slot]])
-        y = self.replace(chain.norm.operation)(inputs, *translate(args), **translate(kwargs))
+        own_mask = kwargs.pop("mask", None)
+        kwargs = translate(kwargs)
+        if own_mask is not None and own_mask is not graph.mask_of(x):
+            # Otherwise Keras passes it again, with the side input's.
+            kwargs["mask"] = [translate(own_mask), graph.mask_of(inputs[1])]
+        y = self.replace(chain.norm.operation)(inputs, *translate(args), **kwargs)
         return self.replace(call.operation)(y)
 
     def copy_container(self, layer: Layer) -> Layer:
-        copy = copies.shell(
-            layer, twins.OrderedFunctional if type(layer) is twins.Functional else None
-        )
-        if isinstance(copy, twins.SHARES_FROZEN_STATE):
-            twins.share_frozen_state(copy, layer)
+        copy = copies.shell(layer, twins.OrderedFunctional if type(layer) is Functional else None)
+        if isinstance(copy, copies.SharesFrozenState):
+            copies.share_frozen_state(copy, layer)
         return copy
 
     def finish_graph(self, copy: Any, original: Any) -> None:
         if not plan.loads_graph_from_config(original):
-            return graph.put_in_order(copy, [o.name for o in graph.operations(original)])
+            return twins.put_in_order(copy, [o.name for o in graph.operations(original)])
         if any(a is not b for a, b in zip(copy.weights, original.weights, strict=False)):
             raise ValueError(
                 f"Fusing {original.name!r} would reorder its weights, which "
@@ -171,22 +201,15 @@ class Fusion(Rewriter):
         for norm in self.norms:
             chain = self._chain_of_layer.get(id(norm))
             spelled = chain and chain.spelled()
-            kinds[
-                " + ".join(["BN", *["add"] * bool(chain and chain.add), *(spelled or ())[:1]])
-            ] += 1
+            words = ["BN", "add"] if chain and chain.add else ["BN"]
+            kinds[" + ".join([*words, spelled[0]] if spelled else words)] += 1
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         lines = [
             f"Fused {len(self.norms)} of {len(self.norms) + len(others)} batch norms in "
             f"{self._model.name!r}" + (f": {counts}." if counts else ".")
         ]
         for layer in others:
-            is_ours = isinstance(layer, FusedBatchNormalization)
-            reason = (
-                "it is fused already"
-                if is_ours
-                else f"{type(layer).__name__} is a subclass, which may compute anything"
-            )
-            lines.append(f"Left {layer.name}: {reason}.")
+            lines.append(f"Left {layer.name}: {_why_left(layer)}.")
         stops = {(c.norm.operation.name, c.stopped_by) for c in self._plan.chains if c.stopped_by}
         lines += [f"Left a neighbour of {name} apart: {reason}." for name, reason in sorted(stops)]
         if hidden := sum(id(norm) not in self._chain_of_layer for norm in self.norms):
@@ -197,7 +220,7 @@ class Fusion(Rewriter):
             if not layer.trainable
             and self.replace(layer) is not layer
             and graph.children(layer)
-            and not isinstance(self.replace(layer), twins.SHARES_FROZEN_STATE)
+            and not isinstance(self.replace(layer), copies.SharesFrozenState)
         ]
         if apart:
             lines.append(

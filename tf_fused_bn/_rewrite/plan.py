@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from tf_fused_bn._keras import IS_LEGACY, Layer, StockBatchNormalization, keras
-from tf_fused_bn._rewrite import graph, spellings, twins
-from tf_fused_bn._rewrite.graph import Call, Graph
+from tf_fused_bn._keras import Functional, Layer, StockBatchNormalization, graph, keras
+from tf_fused_bn._keras.graph import Call, Graph
+from tf_fused_bn._rewrite import spellings, twins, unseen
 
 
 @dataclasses.dataclass
@@ -32,11 +32,12 @@ class Chain:
 
 
 def is_stock(layer: Any) -> bool:
-    return type(layer) is StockBatchNormalization
+    """And built: a copy of any other would make weights of its own."""
+    return type(layer) is StockBatchNormalization and layer.built and "call" not in vars(layer)
 
 
 def is_stock_container(layer: Layer) -> bool:
-    return type(layer) in (twins.Functional, twins.OrderedFunctional, keras.Sequential)
+    return type(layer) in (Functional, twins.OrderedFunctional, keras.Sequential)
 
 
 def loads_graph_from_config(model: Any) -> bool:
@@ -49,30 +50,22 @@ def loads_graph_from_config(model: Any) -> bool:
         return False
 
 
-def _mirrored(layer: Layer) -> list[Layer]:
-    """The layers that `layer` lists although only a graph calls them."""
-    if isinstance(layer, keras.Sequential) and not IS_LEGACY:
-        layer = layer._functional
-    return graph.operations(layer) if graph.has_graph(layer) else []
+def find_graphs(layers: list[Layer]) -> dict[int, Graph]:
+    """By the id of the model that has each."""
+    models = {id(m): m for m in map(graph.inner_graph, layers) if m is not None}
+    return {key: Graph(model) for key, model in models.items()}
 
 
 class Plan:
     def __init__(self, model: Any, keep: Collection[str]) -> None:
         self._keep = keep
         layers = graph.descendants(model)
-        inner = [] if IS_LEGACY else [getattr(layer, "_functional", None) for layer in layers]
-        models = {id(m): m for m in [*layers, *inner] if graph.has_graph(m)}
-        self.graphs = {key: Graph(m) for key, m in models.items()}
+        self.graphs = find_graphs(layers)
         self._calls = collections.defaultdict(list)
         for call in (call for g in self.graphs.values() for call in g.calls):
             self._calls[id(call.operation)].append(call)
         self._check_keep(layers)
-
-        # Code that we cannot see calls these, so they keep their own work.
-        self.held: set[int] = set()
-        for layer in layers:
-            in_graph = set(map(id, _mirrored(layer)))
-            self.held |= {id(c) for c in graph.children(layer) if id(c) not in in_graph}
+        self.held = unseen.held_layers(layers)
 
         self.chains: list[Chain] = []
         for g in self.graphs.values():
@@ -89,6 +82,7 @@ class Plan:
     def _find_chains(self, g: Graph) -> None:
         norms = [call for call in g.calls if is_stock(call.operation)]
         keeps_order = bool(norms) and not loads_graph_from_config(g.model)
+        rivals = unseen.order_matters(g) if norms else ""
         claimed: set[Call] = set()
         # Of two batch norms that meet in an Add, the later one takes it. Each class's layers then
         # keep their order even in a model that is built anew around the fused graph.
@@ -102,6 +96,10 @@ class Plan:
                 side = following.inputs[following.inputs[0] is x]
                 if tuple(side.shape) != tuple(x.shape) or side.dtype != x.dtype:
                     chain.stopped_by = f"{following.operation.name} broadcasts or casts"
+                elif rivals and not g.keeps_order_if_read(norm, side):
+                    chain.stopped_by = (
+                        f"absorbing {following.operation.name} could reorder the calls of {rivals}"
+                    )
                 elif not keeps_order and not g.depends_on(norm, side):
                     chain.stopped_by = (
                         f"absorbing {following.operation.name} would reorder the weights"
@@ -129,7 +127,9 @@ class Plan:
             "an activity regularizer reads a value in between": any(
                 getattr(layer, "activity_regularizer", None) for layer in (norm, other)
             ),
-            "a custom layer calls it too": bool({id(norm), id(other)} & self.held),
+            "a custom layer or a subclass may call it on its own": bool(
+                {id(norm), id(other)} & self.held
+            ),
         }
         chain.stopped_by = next((reason for reason, holds in obstacles.items() if holds), "")
         return None if chain.stopped_by else reader

@@ -1,21 +1,23 @@
 """What `fuse` and `unfuse` share: copying just the containers that hold a changed layer."""
 
 import abc
-import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from tf_fused_bn._keras import IS_LEGACY, Layer, keras
-from tf_fused_bn._rewrite import copies, graph
-from tf_fused_bn._rewrite.graph import Call, Graph
+from tf_fused_bn._keras import Layer, copies, graph, keras, require_tensorflow, traps
+from tf_fused_bn._keras.graph import Call, Graph
+from tf_fused_bn._rewrite import unseen
 
 Translate = Callable[[Any], Any]
 
 
 def check_model(model: Any) -> None:
+    require_tensorflow()
     if not isinstance(model, Layer):
         raise TypeError(f"model is {model!r}: give a tf.keras model.")
-    if not model.built:
+    # A model with a train_step and no call, such as a GAN, never counts as built.
+    if not model.built and not model.weights:
         raise ValueError(
             f"model {model.name!r} is not built, so it has no variables to share: call it on a "
             "batch first, or give it an Input."
@@ -47,10 +49,8 @@ class Rewriter(abc.ABC):
         """After the copy has its new graph."""
 
     def run(self, model: Any) -> Any:
-        strategy = getattr(
-            model, "_distribution_strategy" if IS_LEGACY else "_distribute_strategy", None
-        )
-        with strategy.scope() if strategy else contextlib.nullcontext():
+        self._warn_of_functions(model)
+        with copies.scope_of(model):
             return self.replace(model) if self.changes(model) else self._copy(model)
 
     def replace(self, operation: Any) -> Any:
@@ -67,7 +67,11 @@ class Rewriter(abc.ABC):
         return self._replacements[key]
 
     def call_again(self, call: Call, translate: Translate) -> Any:
-        return self.replace(call.operation)(*translate(call.args), **translate(call.kwargs))
+        operation = self.replace(call.operation)
+        is_same = all(translate(symbol) is symbol for symbol in call.inputs)
+        if is_same and operation is call.operation:
+            return call.outputs  # So that the layer's `output` is of both graphs.
+        return operation(*translate(call.args), **translate(call.kwargs))
 
     def _copy(self, layer: Layer) -> Any:
         copy = self._replacements[id(layer)] = self.copy_container(layer)
@@ -75,18 +79,17 @@ class Rewriter(abc.ABC):
         if id(layer) in self._graphs:
             self._graphs[id(layer)].replay(copy, self.emit)
             self.finish_graph(copy, layer)
-            if IS_LEGACY:
-                self._track_attributes(copy, layer)
-        elif isinstance(layer, keras.Sequential) and getattr(copy, "_functional", None):
-            calls = Graph(copy._functional).calls
-            called = [c.operation for c in calls if isinstance(c.operation, Layer)]
-            vars(copy)["_layers"] = [copy._layers[0], *called]
+            self._graphs[id(layer)].track_attributes(copy, self.replace)
+        elif isinstance(layer, keras.Sequential):
+            graph.list_layers_of_graph(copy)
         return copy
 
-    def _track_attributes(self, copy: Any, original: Any) -> None:
-        """A new graph makes tf_keras forget the layers and metrics that were set as attributes."""
-        in_graph = {id(call.operation) for call in self._graphs[id(original)].calls}
-        known = in_graph | set(map(id, copy._self_tracked_trackables))
-        for tracked in original._self_tracked_trackables:
-            if id(tracked) not in known:
-                copy._self_tracked_trackables.append(self.replace(tracked))
+    def _warn_of_functions(self, model: Any) -> None:
+        for holder in graph.descendants(model):
+            reached = unseen.layers_behind_functions(holder)
+            if any(self.changes(inner) for layer in reached for inner in graph.descendants(layer)):
+                warnings.warn(
+                    f"{holder.name!r} holds a function, such as a lambda, that refers to layers of "
+                    f"the original. Batch norms that it calls stay as they were. {traps.WAY_OUT}",
+                    stacklevel=4,
+                )

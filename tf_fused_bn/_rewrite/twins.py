@@ -1,15 +1,22 @@
-"""The classes that a rewritten model is made of. Their registered names are in users' files."""
+"""The classes that a rewritten model is made of. Users' files name them, and this module."""
 
+import warnings
 from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._keras import IS_LEGACY, Layer, keras, register
-from tf_fused_bn._layer import FusedBatchNormalization
-from tf_fused_bn._rewrite import graph
-
-# Keras does not export it, and building a model to get it would start TensorFlow's runtime.
-Functional: Any = next(cls for cls in keras.Model.__subclasses__() if cls.__name__ == "Functional")
+from tf_fused_bn._keras import (
+    Functional,
+    Layer,
+    callers,
+    copies,
+    graph,
+    keras,
+    operations,
+    register,
+    traps,
+)
+from tf_fused_bn._keras.layer import FusedBatchNormalization
 
 
 def _known_as(name: str) -> Any:
@@ -23,14 +30,57 @@ def _known_as(name: str) -> Any:
     return decorate
 
 
-@register
-class Absorbed(Layer):
-    """Keeps the name and the place of a layer whose work a fused layer does.
+class Identity:
+    """Keeps the name and the place of an Add or an activation whose work a fused layer does.
 
-    Args:
-        original: That layer, serialized, for `unfuse`.
+    Attributes:
+        original: That layer or operation, serialized, for `unfuse`.
         slot: For an Add, which of its operands the batch norm was.
     """
+
+    name: str
+    original: str
+    slot: int | None
+    reorders_weights = False  # In a model that Keras builds anew from the same graph.
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if (source := graph.producer(inputs)) is not None:
+            self._follow(source)
+        self._warn_of_clone()
+        return super().__call__(inputs, *args, **kwargs)  # type: ignore[misc]
+
+    def _follow(self, source: Any) -> None:
+        if isinstance(source, FusedBatchNormalization):
+            is_done = self.slot is not None or source.activation is not None
+        else:
+            is_done = isinstance(source, Identity) and source.slot is not None
+        if not is_done:
+            raise ValueError(
+                f"{self.name!r} only marks work that the fused batch norm before it did, and now "
+                f"follows {source.name!r}, which does not do it. {traps.WAY_OUT}"
+            )
+        message = f"In a fused model, this value is already the one after {self.name!r}."
+        traps.warn_on_reading(source, "output", message, self)
+        traps.warn_on_reading(self, "input", message, self)
+        if isinstance(source, FusedBatchNormalization):
+            traps.expect_absorbed_layer(source, self)
+
+    def _warn_of_clone(self) -> None:
+        if self.reorders_weights and callers.is_cloning():
+            warnings.warn(
+                "A clone of this fused model lists its weights in another order, so set_weights "
+                f"would swap them. {traps.WAY_OUT}",
+                stacklevel=1,
+            )
+
+    def _own_config(self) -> dict[str, Any]:
+        self._warn_of_clone()
+        return {"original": self.original, "slot": self.slot}
+
+
+@register
+class Absorbed(Identity, Layer):
+    """The identity for a layer."""
 
     def __init__(self, original: str, slot: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -45,15 +95,12 @@ class Absorbed(Layer):
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "original": self.original, "slot": self.slot}
-
-
-_Operation: Any = Layer if IS_LEGACY else keras.Operation
+        return {**super().get_config(), **self._own_config()}
 
 
 @register
-class AbsorbedOperation(_Operation):
-    """The same for an operation such as `x + y`, which passes no mask on."""
+class AbsorbedOperation(Identity, operations.Operation):
+    """The identity for an operation such as `x + y`, which passes no mask on."""
 
     def __init__(self, original: str, slot: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -66,8 +113,7 @@ class AbsorbedOperation(_Operation):
         return keras.KerasTensor(inputs.shape, inputs.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config() if IS_LEGACY else {"name": self.name}
-        return {**config, "original": self.original, "slot": self.slot}
+        return {**operations.base_config(self), **self._own_config()}
 
 
 @_known_as("BatchNormalization")
@@ -82,44 +128,26 @@ class StandIn(FusedBatchNormalization):
 class PlainOps(FusedBatchNormalization):
     """A fused layer in stock ops, where no graph can take an Add or an Activation layer."""
 
-    def _needs_stock_arithmetic(self, training: bool = True) -> bool:
+    def _prefers_stock_ops(self, training: bool) -> bool:
         return True
 
 
 @_known_as("Functional")
-class OrderedFunctional(Functional):
+class OrderedFunctional(copies.SharesFrozenState, Functional):
     """A functional model whose layers keep their order through its config."""
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         names = [layer["name"] for layer in config["layers"]]
         model = super().from_config(config, custom_objects)
-        graph.put_in_order(model, names)
+        put_in_order(model, names)
         return model
 
 
-def share_frozen_state(copy: Layer, original: Layer) -> None:
-    """Makes `copy.trainable` and `original.trainable` one setting, as for the shared layers."""
-    state = vars(copy)
-    state["_original"] = lambda: original  # A closure, which Keras neither tracks nor saves.
-
-
-def _get_trainable(layer: Layer) -> Any:
-    state = vars(layer)
-    if "_original" in state:
-        return state["_original"]()._trainable
-    if "_trainable" not in state:
-        raise AttributeError("_trainable")
-    return state["_trainable"]
-
-
-def _set_trainable(layer: Layer, value: bool) -> None:
-    state = vars(layer)
-    state["_trainable"] = value
-    if "_original" in state:
-        state["_original"]()._trainable = value
-
-
-SHARES_FROZEN_STATE = (FusedBatchNormalization, OrderedFunctional)
-for _class in SHARES_FROZEN_STATE:
-    _class._trainable = property(_get_trainable, _set_trainable)
+def put_in_order(model: Any, names: list[str]) -> None:
+    by_depth = list(map(id, model.weights))
+    graph.put_in_order(model, names)
+    if by_depth != list(map(id, model.weights)):
+        for operation in graph.operations(model):
+            if isinstance(operation, Identity):
+                operation.reorders_weights = True

@@ -5,14 +5,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._keras import IS_LEGACY, Layer, StockBatchNormalization, keras
-from tf_fused_bn._layer import FusedBatchNormalization, main_shape
-from tf_fused_bn._rewrite import copies, graph, plan, spellings, twins
-from tf_fused_bn._rewrite.graph import Call, Graph
+from tf_fused_bn._keras import (
+    Functional,
+    Layer,
+    StockBatchNormalization,
+    copies,
+    graph,
+    keras,
+    operations,
+)
+from tf_fused_bn._keras.graph import Call, Graph
+from tf_fused_bn._keras.layer import EXTRAS, FusedBatchNormalization, main_shape
+from tf_fused_bn._rewrite import plan, spellings, twins, unseen
 from tf_fused_bn._rewrite.rewriter import Rewriter, Translate, check_model
-
-_IDENTITIES = (twins.Absorbed, twins.AbsorbedOperation)
-_FUSED_STATE = ("activation", "negative_slope", "bessel", "backend", "_original")
 
 
 def unfuse(model: Any) -> Any:
@@ -26,44 +31,54 @@ def unfuse(model: Any) -> Any:
 
 class _Unfusion(Rewriter):
     def __init__(self, model: Any) -> None:
-        self._plan = plan.Plan(model, ())
-        super().__init__(self._plan.graphs)
-        self._graph_of = {call: g for g in self._plan.graphs.values() for call in g.calls}
+        layers = graph.descendants(model)
+        graphs = plan.find_graphs(layers)
+        super().__init__(graphs)
+        self._held = unseen.held_layers(layers)
+        self._graph_of = {call: g for g in graphs.values() for call in g.calls}
         self._in_graphs = {id(call.operation) for call in self._graph_of}
-        self._names = {layer.name for layer in graph.descendants(model)}
-        self._side_inputs: dict[Call, Any] = {}
+        self._has_identities = {
+            id(call.operation)
+            for call, g in self._graph_of.items()
+            if self._identity_after(g, call)
+        }
+        self._names = {layer.name for layer in layers}
+        # For an absorbed Add: its side input, and the fused layer if its activation is still due.
+        self._pending: dict[Call, tuple[Any, Any]] = {}
 
     def changes(self, operation: Any) -> bool:
-        return isinstance(operation, (FusedBatchNormalization, *_IDENTITIES))
+        return isinstance(operation, (FusedBatchNormalization, twins.Identity))
 
     def make(self, operation: Any) -> Any:
-        if isinstance(operation, _IDENTITIES):
-            deserialize = (
-                keras.layers.deserialize if IS_LEGACY else keras.utils.deserialize_keras_object
-            )
-            return deserialize(json.loads(operation.original)["operation"])
+        if isinstance(operation, twins.Identity):
+            return operations.deserialize(json.loads(operation.original)["operation"])
         if type(operation) not in (FusedBatchNormalization, twins.StandIn, twins.PlainOps):
             raise ValueError(
                 f"{operation.name!r} is a {type(operation).__name__}, a subclass that may "
                 "compute anything: replace it by hand."
             )
         # Unseen code may pass a side input to a layer that was written as a fused one.
-        unseen = id(operation) in self._plan.held or id(operation) not in self._in_graphs
-        stays_whole = unseen and type(operation) is not twins.StandIn
+        is_unseen = id(operation) in self._held or id(operation) not in self._in_graphs
+        is_bare = type(operation) is twins.StandIn or id(operation) in self._has_identities
+        # An activity regularizer reads the layer's final result.
+        stays_whole = not is_bare and (is_unseen or operation.activity_regularizer is not None)
+        if not operation.built and not is_bare:
+            raise ValueError(
+                f"{operation.name!r} is not built, so it has no variables to share: call the model "
+                "in a way that reaches it first."
+            )
         plain = copies.shell(operation, twins.PlainOps if stays_whole else StockBatchNormalization)
         copies.adopt(plain, operation, self.replace)
-        state = vars(plain)
-        state["_trainable"] = operation.trainable
         if not stays_whole:
-            for name in _FUSED_STATE:
-                state.pop(name, None)
+            for name in EXTRAS:
+                vars(plain).pop(name, None)
             copies.set_build_shape(plain, main_shape)
         plain.supports_jit = True
         return plain
 
     def emit(self, call: Call, translate: Translate) -> Any:
         operation = call.operation
-        if isinstance(operation, _IDENTITIES):
+        if isinstance(operation, twins.Identity):
             return self._restore(call, translate(call.inputs[0]))
         if not self.changes(operation) or isinstance(self.replace(operation), twins.PlainOps):
             return self.call_again(call, translate)
@@ -75,48 +90,56 @@ class _Unfusion(Rewriter):
             kwargs["mask"] = kwargs["mask"][0]
         g = self._graph_of[call]
         identity = self._identity_after(g, call)
-        activated = identity and identity.operation.slot is None
-        stages = []
-        if sides and identity and not activated:
-            self._side_inputs[identity] = sides.pop()
-            activated = self._identity_after(g, identity)
-        if sides:
-            stages.append("add")
-        if operation.activation and not activated:
-            stages.append(operation.activation)
-        return self._expand(call, stages, x, sides, translate(args), translate(kwargs))
+        stages = ["add"] if sides else []
+        if operation.activation:
+            stages.insert(
+                0 if operation.add_after_activation else len(stages), operation.activation
+            )
+        if identity and identity.operation.slot is not None:
+            # A model may have been cut between the Add and the activation.
+            is_cut = operation.activation and not self._identity_after(g, identity)
+            self._pending[identity] = sides[0], operation if is_cut else None
+            stages = []
+        elif identity:
+            stages.remove(operation.activation)
 
-    def _expand(
-        self, call: Call, stages: list[str], x: Any, sides: list[Any], args: Any, kwargs: Any
-    ) -> Any:
-        """Calls the batch norm, then new layers for the stages that no identity remembers."""
-        fused, norm = call.operation, self.replace(call.operation)
-        names = [self._unique(f"{fused.name}_{stage}") for stage in stages]
-        if stages and self._graph_of[call].is_output(call.outputs[0]) and norm.name == fused.name:
+        names = [self._unique(f"{operation.name}_{stage}") for stage in stages]
+        norm = self.replace(operation)
+        if stages and g.is_output(call.outputs[0]) and norm.name == operation.name:
             # Losses and signatures know an output by the name of its layer.
-            vars(norm)["_name" if IS_LEGACY else "name"] = self._unique(f"{fused.name}_bn")
-            names[-1] = fused.name
-        y = norm(x, *args, **kwargs)
+            copies.rename(norm, self._unique(f"{operation.name}_bn"))
+            names[-1] = operation.name
+        y = norm(x, *translate(args), **translate(kwargs))
         for stage, name in zip(stages, names, strict=True):
-            settings = {"name": name, "dtype": fused.dtype_policy}
-            if stage == "add":
-                y = keras.layers.Add(**settings)([y, *sides])
-            else:
-                y = spellings.make_layer(stage, fused.negative_slope, **settings)(y)
+            y = self._stage(operation, stage, name)([y, *sides] if stage == "add" else y)
         return y
+
+    @staticmethod
+    def _stage(fused: Any, stage: str, name: str) -> Layer:
+        """A new layer for an add or an activation that no identity remembers."""
+        settings = {"name": name, "dtype": fused.dtype_policy}
+        if stage == "add":
+            return keras.layers.Add(**settings)
+        return operations.activation_layer(stage, fused.negative_slope, **settings)
 
     def _restore(self, call: Call, value: Any) -> Any:
         identity, original = call.operation, self.replace(call.operation)
-        if identity.slot is None:
+        if call not in self._pending:
+            if graph.producer(call.inputs[0]) is None:  # The model starts after the fused layer.
+                return keras.layers.Identity(name=identity.name, dtype=value.dtype)(value)
             recipe = json.loads(identity.original)
             return original(value, *recipe.get("args", ()), **recipe.get("kwargs", {}))
-        operands = [value, self._side_inputs[call]][:: -1 if identity.slot else 1]
-        return original(*operands) if spellings.is_operation(original) else original(operands)
+        side, fused = self._pending[call]
+        operands = [side, value] if identity.slot else [value, side]
+        if fused is not None:
+            copies.rename(original, self._unique(f"{identity.name}_sum"))
+        y = original(*operands) if spellings.is_operation(original) else original(operands)
+        return y if fused is None else self._stage(fused, fused.activation, identity.name)(y)
 
     @staticmethod
     def _identity_after(g: Graph, call: Call) -> Call | None:
         readers = g.readers(call.outputs[0])
-        return next((r for r in readers if isinstance(r.operation, _IDENTITIES)), None)
+        return next((r for r in readers if isinstance(r.operation, twins.Identity)), None)
 
     def _unique(self, name: str) -> str:
         while name in self._names:
@@ -125,9 +148,4 @@ class _Unfusion(Rewriter):
         return name
 
     def copy_container(self, layer: Layer) -> Layer:
-        copy = copies.shell(
-            layer, twins.Functional if type(layer) is twins.OrderedFunctional else None
-        )
-        vars(copy)["_trainable"] = layer.trainable
-        vars(copy).pop("_original", None)
-        return copy
+        return copies.shell(layer, Functional if type(layer) is twins.OrderedFunctional else None)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused_bn import _arguments, _library
-from tf_fused_bn._activations import DEFAULT_NEGATIVE_SLOPE
-from tf_fused_bn._library import raw_ops
+from tf_fused_bn._ops import arguments, library, replicas
+from tf_fused_bn._ops.activations import DEFAULT_NEGATIVE_SLOPE
+from tf_fused_bn._ops.library import raw_ops
 
 TensorLike = Any
 Results = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
@@ -22,11 +22,12 @@ class Options:
     epsilon: Any
     is_training: Any
     factor: Any
-    activation: Any
-    negative_slope: Any
-    axis: Any
-    bessel: Any
-    backend: Any
+    activation: Any = None
+    negative_slope: Any = DEFAULT_NEGATIVE_SLOPE
+    add_after_activation: Any = False
+    axis: Any = None
+    bessel: Any = True
+    backend: Any = "auto"
     data_format: Any = "NHWC"
 
 
@@ -48,6 +49,7 @@ def fused_batch_norm(
     axis: int | Sequence[int] | None = None,
     bessel: bool = True,
     backend: str = "auto",
+    add_after_activation: bool = False,
 ) -> Results:
     """Computes `activation(scale * (x - mean) / sqrt(variance + epsilon) + offset + side_input)`.
 
@@ -65,27 +67,29 @@ def fused_batch_norm(
         name: Of the op.
         exponential_avg_factor: `running = (1 - factor) * running + factor * batch`.
         side_input: Has the shape and dtype of x.
-        activation: None, "relu", "relu6", "leaky_relu", "silu" or "hard_silu", or Keras' other
-            name or its function for one of them.
+        activation: None, "relu", "relu6", "leaky_relu", "silu", "hard_silu", "gelu", "gelu_tanh",
+            "mish" or "elu", or Keras' other name or its function for one of them.
         negative_slope: Of "leaky_relu".
         axis: The channel axes. Overrides `data_format`.
         bessel: Whether the running variance takes the batch's times `M / max(M - 1, 1)`.
         backend: "auto", "cpu", "cuda" or "cudnn". One that declines is an error.
+        add_after_activation: Whether to add `side_input` to the activation's result instead.
 
     Returns:
         y, the running mean and the running variance. The last two have no gradient. Inference
         returns them as given, and so does training for an empty batch or a non-finite channel.
     """
     options = Options(
-        epsilon,
-        is_training,
-        exponential_avg_factor,
-        activation,
-        negative_slope,
-        axis,
-        bessel,
-        backend,
-        data_format,
+        epsilon=epsilon,
+        is_training=is_training,
+        factor=exponential_avg_factor,
+        activation=activation,
+        negative_slope=negative_slope,
+        add_after_activation=add_after_activation,
+        axis=axis,
+        bessel=bessel,
+        backend=backend,
+        data_format=data_format,
     )
     with tf.name_scope(name or "fused_batch_norm"):
         results: Results = normalize(
@@ -114,38 +118,43 @@ def normalize(
     side_input: TensorLike | None,
 ) -> Results:
     """Checks the arguments, and calls `op`, which has FusedBatchNormEx's signature."""
-    _library.leaves_gpu_unused()
+    library.leaves_gpu_unused()
     try:
         x = tf.convert_to_tensor(x, name="x")
     except (TypeError, ValueError) as error:
         raise TypeError(f"x is {x!r}: it must be a float tensor.") from error
-    real = _arguments.real_dtype(x)
-    axes = _arguments.channel_axes(x, options.axis, options.data_format)
-    attributes = _arguments.scalar_attributes(
+    real = arguments.real_dtype(x)
+    axes = arguments.channel_axes(x, options.axis, options.data_format)
+    attributes = arguments.scalar_attributes(
         real, options.epsilon, options.factor, options.activation, options.negative_slope
     )
-    attributes["is_training"] = _arguments.flag("is_training", options.is_training)
-    attributes["bessel"] = _arguments.flag("bessel", options.bessel)
-    attributes["backend"] = _arguments.backend(options.backend)
+    for name in ("is_training", "bessel", "add_after_activation"):
+        attributes[name] = arguments.flag(name, getattr(options, name))
+    attributes["shares_device"] = replicas.share_devices()
+    attributes["backend"] = arguments.backend(options.backend)
 
     shape = tf.TensorShape([None if x.shape.rank is None else x.shape[a] for a in axes])
     if shape.num_elements() != 0:
         mean, variance = (None if _is_absent(s) else s for s in (mean, variance))
     _check_statistics(mean, variance, attributes)
     given = {"scale": scale, "offset": offset, "mean": mean, "variance": variance}
-    vectors = [
-        tf.constant([], real) if value is None else _arguments.operand(name, value, real, shape, x)
+    vectors = {
+        name: tf.constant([], real)
+        if value is None
+        else arguments.operand(name, value, real, shape, x)
         for name, value in given.items()
-    ]
+    }
     tensors = [x]
     if side_input is not None:
-        tensors.append(_arguments.operand("side_input", side_input, x.dtype, x.shape, x))
+        tensors.append(arguments.operand("side_input", side_input, x.dtype, x.shape, x))
 
     order = _order_to_join(axes, x)
     if order:
         tensors = [tf.transpose(tensor, order) for tensor in tensors]
         axes = list(range(-len(axes), 0))
-    y, mean, variance, *_ = op(tensors[0], *vectors, tensors[1:], axis=axes, **attributes)
+    y, mean, variance, *_ = op(
+        x=tensors[0], **vectors, side_input=tensors[1:], axis=axes, **attributes
+    )
     if order:
         y = tf.transpose(y, np.argsort(order))
     return y, tf.stop_gradient(mean), tf.stop_gradient(variance)
@@ -180,7 +189,7 @@ def _conversion_inputs(name: str, values: TensorLike, epsilon: Any) -> tuple[tf.
         raise TypeError(f"{name} is {values.dtype.name}: cast it to float32 or float64.")
     if tf.is_tensor(epsilon):
         return values, tf.cast(epsilon, tf.float64)
-    return values, tf.constant(_arguments.number("epsilon", epsilon, 0), tf.float64)
+    return values, tf.constant(arguments.number("epsilon", epsilon, 0), tf.float64)
 
 
 def variance_to_inv_variance(variance: TensorLike, epsilon: TensorLike) -> tf.Tensor:
@@ -194,7 +203,7 @@ def inv_variance_to_variance(
     """Returns `max(0, 1 / inv_variance**2 - epsilon) * M / max(M - 1, 1)` for M = sample_size."""
     inputs = _conversion_inputs("inv_variance", inv_variance, epsilon)
     if not tf.is_tensor(sample_size):
-        _arguments.number("sample_size", sample_size, 0, 2**63 - 1)
+        arguments.number("sample_size", sample_size, 0, 2**63 - 1)
     size = tf.convert_to_tensor(sample_size, dtype_hint=tf.int64)
     if not size.dtype.is_integer:
         raise TypeError(f"sample_size is {sample_size!r}: it must be an integer.")

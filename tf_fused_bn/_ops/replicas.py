@@ -5,13 +5,26 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._library import raw_ops
+from tf_fused_bn._ops.library import raw_ops
 
 
 def count() -> int:
     """How many replicas run this code in step."""
     context = tf.distribute.get_replica_context()
     return int(context.num_replicas_in_sync) if context else 1
+
+
+def share_devices() -> bool:
+    """Whether all-reduces may run beside our kernels."""
+    return bool(tf.distribute.get_strategy().num_replicas_in_sync > 1)
+
+
+def require() -> None:
+    if count() == 1:
+        raise RuntimeError(
+            "The gradient of a synchronized batch norm needs every replica: take it inside the "
+            "function that strategy.run calls."
+        )
 
 
 def add_up(value: tf.Tensor) -> tf.Tensor:
@@ -26,17 +39,17 @@ def gather(partial: tf.Tensor) -> tf.Tensor:
     return add_up(slots)
 
 
-def forward(*inputs: Any, **attributes: Any) -> Sequence[tf.Tensor]:
+def forward(**arguments: Any) -> Sequence[tf.Tensor]:
     """FusedBatchNormEx over all replicas' batches."""
-    moments = gather(raw_ops.fused_batch_norm_ex_moments(*inputs, **attributes))
+    moments = gather(raw_ops.fused_batch_norm_ex_moments(**arguments))
     results: Sequence[tf.Tensor] = raw_ops.fused_batch_norm_ex_normalize(
-        *inputs, moments, **attributes
+        **arguments, replica_moments=moments
     )
     return results
 
 
-def backward(*inputs: Any, **attributes: Any) -> Sequence[tf.Tensor]:
+def backward(**arguments: Any) -> Sequence[tf.Tensor]:
     """FusedBatchNormGradEx likewise. The parameter gradients are this replica's share."""
-    sums, dscale, doffset = raw_ops.fused_batch_norm_ex_gradient_sums(*inputs, **attributes)
-    dx, dz = raw_ops.fused_batch_norm_ex_input_gradient(*inputs, gather(sums), **attributes)
+    sums, dscale, doffset = raw_ops.fused_batch_norm_ex_gradient_sums(**arguments)
+    dx, dz = raw_ops.fused_batch_norm_ex_input_gradient(**arguments, replica_sums=gather(sums))
     return dx, dz, dscale, doffset

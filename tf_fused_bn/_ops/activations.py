@@ -1,11 +1,19 @@
 """The activations: their names, and their formulas in plain TensorFlow ops."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 DEFAULT_NEGATIVE_SLOPE = 0.2
+
+
+def _gelu_tanh(v: tf.Tensor, _: float) -> tf.Tensor:
+    # tf.nn.gelu rounds its constant to float32.
+    return v * tf.sigmoid(2 * 0.7978845608028654 * (v + 0.044715 * v * v * v))
+
 
 # Each takes the value and the negative slope.
 FORMULAS: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
@@ -14,22 +22,32 @@ FORMULAS: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
     "relu6": lambda v, _: tf.nn.relu6(v),
     "leaky_relu": lambda v, slope: tf.where(v > 0, v, v * slope),
     "silu": lambda v, _: v * tf.sigmoid(v),
-    "hard_silu": lambda v, _: v * tf.nn.relu6(v + 3) / 6,
+    "hard_silu": lambda v, _: v * (tf.nn.relu6(v + 3) / 6),
+    "gelu": lambda v, _: v * (0.5 * tf.math.erfc(v * -0.7071067811865476)),
+    "gelu_tanh": _gelu_tanh,
+    "mish": lambda v, _: v * tf.tanh(tf.nn.softplus(v)),
+    "elu": lambda v, _: tf.nn.elu(v),
 }
 _ALIASES = {"linear": "none", "swish": "silu", "hard_swish": "hard_silu"}
 _FRAMEWORKS = ("keras", "tf_keras", "tensorflow")
+
+
+def _name_of(function: Any) -> str:
+    """Empty unless it is a framework's own. functools.wraps gives any function the same names."""
+    module, name = str(getattr(function, "__module__", "")), getattr(function, "__name__", "")
+    if module.partition(".")[0] not in _FRAMEWORKS:
+        return ""
+    if getattr(sys.modules.get(module), name, None) is not function:
+        return ""
+    approximates = name == "gelu" and inspect.signature(function).parameters["approximate"].default
+    return "gelu_tanh" if approximates else name
 
 
 def find(activation: Any) -> str | None:
     """The op's name for a name or a function of Keras or TensorFlow, if it has one."""
     if activation is None:
         return "none"
-    name = activation
-    if not isinstance(activation, str):
-        # A user's own function may do anything, whatever its name.
-        if str(getattr(activation, "__module__", "")).partition(".")[0] not in _FRAMEWORKS:
-            return None
-        name = getattr(activation, "__name__", "")
+    name = activation if isinstance(activation, str) else _name_of(activation)
     name = _ALIASES.get(name, name)
     return name if name in FORMULAS else None
 

@@ -7,18 +7,16 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fused_bn
-from benchbn import capi
 from tf_fused_bn._keras import Layer
-from tf_fused_bn._library import BUILD_INFO
+from tf_fused_bn._ops import library
+from tf_fused_bn._ops.library import BUILD_INFO
 
 _TOLERANCE = {"float32": 1e-5, "float16": 2.0**-11}
 
 
-def _backend(name: str) -> tuple[bool, str]:
-    try:
-        return True, capi.describe(name)
-    except capi.Declined as reason:
-        return False, f"not available: {reason}"
+def _backend(name: str) -> str:
+    is_available, text = library.describe(name)
+    return text if is_available else f"not available: {text}"
 
 
 def describe() -> None:
@@ -30,7 +28,7 @@ def describe() -> None:
         "TensorFlow": f"{tf.__version__} found, {BUILD_INFO['tensorflow']} built against",
         "tf.keras": Layer.__module__.partition(".")[0],
         "GPUs": ", ".join(gpus) or "TensorFlow sees none",
-        **{name: _backend(name)[1] for name in capi.BACKENDS[1:]},
+        **{name: _backend(name) for name in library.BACKENDS[1:]},
     }
     for name, fact in facts.items():
         print(f"{name:12}{fact}")
@@ -78,7 +76,8 @@ def run() -> bool:
     cases = [("CPU:0", "auto", compiles) for compiles in (False, True)]
     for gpu in tf.config.list_logical_devices("GPU") if BUILD_INFO["cuda_archs"] else ():
         cases += [(gpu.name, "auto", False), (gpu.name, "auto", True)]
-        cases += [(gpu.name, "cudnn", False)] * _backend("cudnn")[0]
+        if library.describe("cudnn")[0]:
+            cases.append((gpu.name, "cudnn", False))
     passed = True
     for (device, backend, compiles), dtype in itertools.product(cases, _TOLERANCE):
         fault = _fault(device, backend, dtype, compiles)

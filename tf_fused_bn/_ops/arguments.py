@@ -2,15 +2,14 @@
 
 import math
 import operator
-import struct
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_fused_bn import _activations
+from tf_fused_bn._ops import activations, operands
+from tf_fused_bn._ops.library import BACKENDS
 
-_BACKENDS = ("auto", "cpu", "cuda", "cudnn")
 _CHANNEL_AXIS = {
     **dict.fromkeys(("NHWC", "NDHWC", "NWC", "NC"), -1),
     **dict.fromkeys(("NCHW", "NCDHW", "NCW"), 1),
@@ -26,9 +25,8 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     except (TypeError, ValueError):
         raise TypeError(f"{name} is {value!r}: it must be a Python number.") from None
     if not (math.isfinite(result) and low <= result <= high):
-        bounds = f" and at least {low}" * math.isfinite(
-            low
-        ) + f" and at most {high}" * math.isfinite(high)
+        bounds = f" and at least {low}" if math.isfinite(low) else ""
+        bounds += f" and at most {high}" if math.isfinite(high) else ""
         raise ValueError(f"{name} is {value!r}: it must be finite{bounds}.")
     return result
 
@@ -41,8 +39,8 @@ def flag(name: str, value: Any) -> bool:
 
 
 def backend(value: Any) -> str:
-    if not isinstance(value, str) or value not in _BACKENDS:
-        raise ValueError(f"backend is {value!r}: use one of {', '.join(_BACKENDS)}.")
+    if not isinstance(value, str) or value not in BACKENDS:
+        raise ValueError(f"backend is {value!r}: use one of {', '.join(BACKENDS)}.")
     return value
 
 
@@ -102,5 +100,5 @@ def scalar_attributes(
         "exponential_avg_factor": number("exponential_avg_factor", factor, 0, 1),
         "negative_slope": number("negative_slope", negative_slope),
     }
-    bits = struct.unpack("3q", struct.pack("3d", *scalars.values())) if real == tf.float64 else ()
-    return {**scalars, "float64_bits": list(bits), "activation": _activations.resolve(activation)}
+    bits = operands.float64_bits(scalars, real)
+    return {**scalars, "float64_bits": bits, "activation": activations.resolve(activation)}

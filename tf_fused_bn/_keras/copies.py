@@ -1,5 +1,6 @@
 """Shallow copies of layers: the same variables and settings, with some layers inside replaced."""
 
+import contextlib
 import copy
 import types
 from collections.abc import Callable
@@ -7,10 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._keras import IS_LEGACY, Layer
+from tf_fused_bn._keras import IS_LEGACY, Layer, traps
 
-# Bound to the original, or traced from it.
-_DROPPED = ("build", "quantize", "_saved_model_inputs_spec", "_saved_model_arg_spec")
+_ORIGINAL = "_original"
+# Keras 3 wraps these methods for each instance.
+_WRAPPED = ("build", "quantize")
+_TRACED = ("_saved_model_inputs_spec", "_saved_model_arg_spec")
 _COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function", "train_tf_function")
 _CHECKPOINT_STATE = (
     "_self_unconditional_checkpoint_dependencies",
@@ -19,17 +22,60 @@ _CHECKPOINT_STATE = (
 )
 
 
+class SharesFrozenState:
+    """A layer whose `trainable` can be one setting with that of the layer that it is a copy of."""
+
+    @property
+    def _trainable(self) -> Any:
+        state = vars(self)
+        if _ORIGINAL in state:
+            return state[_ORIGINAL]()._trainable
+        if "_trainable" not in state:
+            raise AttributeError("_trainable")
+        return state["_trainable"]
+
+    @_trainable.setter
+    def _trainable(self, value: bool) -> None:
+        state = vars(self)
+        state["_trainable"] = value
+        if _ORIGINAL in state:
+            state[_ORIGINAL]()._trainable = value
+
+
+def share_frozen_state(new: SharesFrozenState, original: Layer) -> None:
+    vars(new)[_ORIGINAL] = lambda: original  # A closure, which Keras neither tracks nor saves.
+
+
+def is_copy(layer: SharesFrozenState) -> bool:
+    return _ORIGINAL in vars(layer)
+
+
+def _rebound(wrapper: Any, original: Layer, new: Layer) -> Any:
+    """A wrapper of one of the original's methods, made anew for the copy."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, types.MethodType) and value.__self__ is original:
+            return types.MethodType(getattr(type(new), value.__name__), new)
+        return new if value is original else value
+
+    if not isinstance(wrapper, types.FunctionType):
+        return move(wrapper)
+    cells = tuple(types.CellType(move(cell.cell_contents)) for cell in wrapper.__closure__ or ())
+    moved = types.FunctionType(wrapper.__code__, wrapper.__globals__, wrapper.__name__, None, cells)
+    vars(moved).update({name: move(value) for name, value in vars(wrapper).items()})
+    return moved
+
+
 def shell(layer: Layer, cls: type | None = None) -> Any:
     """A copy that no graph calls yet. It has no containers of its own until `adopt`."""
     new: Any = object.__new__(cls or type(layer))
     state = vars(new)
     state.update(vars(layer))
-    for name in _DROPPED:
-        if name in state:
-            state[name] = None
-            if hasattr(type(new), name):
-                del state[name]
-    state.update({name: None for name in _COMPILED_FUNCTIONS if name in state})
+    state.update({name: _rebound(state[name], layer, new) for name in _WRAPPED if name in state})
+    state.update({name: None for name in (*_TRACED, *_COMPILED_FUNCTIONS) if name in state})
+    state.pop(_ORIGINAL, None)
+    state["_trainable"] = layer.trainable
+    traps.forget(new)
     suffix = "_value" if IS_LEGACY else ""
     state.update({f"_inbound_nodes{suffix}": [], f"_outbound_nodes{suffix}": []})
     state.update({name: copy.copy(state[name]) for name in _CHECKPOINT_STATE if name in state})
@@ -95,3 +141,14 @@ def set_build_shape(layer: Layer, pick: Callable[[Any], Any]) -> None:
         state["_build_input_shape"] = pick(state["_build_input_shape"])
     if state.get("_build_shapes_dict"):
         state["_build_shapes_dict"] = {k: pick(v) for k, v in state["_build_shapes_dict"].items()}
+
+
+def rename(layer: Layer, name: str) -> None:
+    vars(layer)["_name" if IS_LEGACY else "name"] = name
+
+
+def scope_of(model: Layer) -> Any:
+    """That of the distribution strategy that the model was made under."""
+    name = "_distribution_strategy" if IS_LEGACY else "_distribute_strategy"
+    strategy = getattr(model, name, None)
+    return strategy.scope() if strategy else contextlib.nullcontext()

@@ -1,10 +1,9 @@
-"""One view of a functional model's graph, for Keras 3 and tf_keras.
-
-With copies.py, this is all that relies on Keras' private attributes.
-"""
+"""One view of a functional model's graph, for Keras 3 and tf_keras."""
 
 import collections
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -55,6 +54,64 @@ def operations(model: Any) -> list[Any]:
     return list(model.layers if IS_LEGACY else model.operations)
 
 
+def inner_graph(layer: Layer) -> Any:
+    """The model whose graph the layer's stock `call` runs: itself, a Sequential's own, or None."""
+    if isinstance(layer, keras.Sequential) and not IS_LEGACY:
+        layer = layer._functional
+    return layer if has_graph(layer) else None
+
+
+def producer(value: Any) -> Any:
+    """The operation that gave a symbolic tensor. None for an Input, or for a real tensor."""
+    history = getattr(value, "_keras_history", None)
+    is_input = history is None or isinstance(history[0], keras.layers.InputLayer)
+    return None if history is None or is_input else history[0]
+
+
+def mask_of(symbol: Symbol) -> Any:
+    return getattr(symbol, "_keras_mask", None)
+
+
+def is_latest_call_unread(layer: Layer) -> bool:
+    """Whether no layer reads what the layer's last symbolic call gave."""
+    if tf.executing_eagerly() or not is_inferring_shapes():
+        outputs = tf.nest.flatten(layer._inbound_nodes[-1].output_tensors)
+        reads = (tf.nest.flatten(node.input_tensors) for node in layer._outbound_nodes)
+        return not any(read is outputs[0] for inputs in reads for read in inputs)
+    return False
+
+
+def is_inferring_shapes() -> bool:
+    """Whether Keras runs a `call` on placeholders, as it does for a symbolic call."""
+    return "scratch_graph" in getattr(tf.compat.v1.get_default_graph(), "name", "")
+
+
+def forced_training(call: Call) -> Any:
+    """What the call may leave as `training` for all later ones, as Keras 3 lets it. Or None."""
+    if IS_LEGACY:
+        return None
+    if call.kwargs.get("training") is not None:
+        return call.kwargs["training"]
+    if not isinstance(call.operation, Layer) or not children(call.operation):
+        return None
+    inner = inner_graph(call.operation)
+    if inner is not None and all(forced_training(c) is None for c in _calls(inner)):
+        return None
+    return call  # Code that we cannot see, or several values: unlike any other.
+
+
+def state_of(layer: Layer) -> list[Any]:
+    """The variables that its calls may change: statistics, and seeds."""
+    return list(layer.non_trainable_variables) if layer.trainable or not layer.weights else []
+
+
+def takes_training(call: Call) -> bool:
+    layer = call.operation
+    return isinstance(layer, Layer) and (
+        "training" in inspect.signature(layer.call).parameters or bool(children(layer))
+    )
+
+
 def _calls(model: Any) -> Iterator[Call]:
     for depth in sorted(model._nodes_by_depth, reverse=True):
         for node in model._nodes_by_depth[depth]:
@@ -91,17 +148,29 @@ class Graph:
     def readers(self, symbol: Symbol) -> list[Call]:
         return self._readers[id(symbol)]
 
+    @functools.cached_property
+    def ancestors(self) -> dict[Call, set[Call]]:
+        found: dict[Call, set[Call]] = {}
+        for call in self.calls:
+            parents = [self._producers[id(s)] for s in call.inputs if id(s) in self._producers]
+            found[call] = set(parents).union(*(found[parent] for parent in parents))
+        return found
+
+    def are_parallel(self, a: Call, b: Call) -> bool:
+        """Whether either may run first."""
+        return a is not b and a not in self.ancestors[b] and b not in self.ancestors[a]
+
+    def keeps_order_if_read(self, call: Call, symbol: Symbol) -> bool:
+        """Whether Keras would still run all calls in the same order, if `call` read `symbol` too."""
+        source = self._producers.get(id(symbol))
+        earlier = self.ancestors[call]
+        return source is None or (
+            source in earlier and not any(self.are_parallel(source, other) for other in earlier)
+        )
+
     def depends_on(self, call: Call, symbol: Symbol) -> bool:
-        waiting, seen = [call], set()
-        while waiting:
-            for read in waiting.pop().inputs:
-                if read is symbol:
-                    return True
-                producer = self._producers.get(id(read))
-                if producer and producer not in seen:
-                    seen.add(producer)
-                    waiting.append(producer)
-        return False
+        readers = self.readers(symbol)
+        return call in readers or not self.ancestors[call].isdisjoint(readers)
 
     def replay(self, copy: Any, emit: Callable[[Call, Callable[[Any], Any]], Any]) -> None:
         """Gives `copy` a new graph on the same inputs.
@@ -135,6 +204,23 @@ class Graph:
                 copy.add_loss(value)
             else:
                 copy.add_metric(value, aggregation=layer.aggregation, name=layer.metric_name)
+
+    def track_attributes(self, copy: Any, replace: Callable[[Any], Any]) -> None:
+        """A new graph makes tf_keras forget the layers and metrics that were set as attributes."""
+        if not IS_LEGACY:
+            return
+        known = {id(call.operation) for call in self.calls}
+        known |= set(map(id, copy._self_tracked_trackables))
+        for tracked in self.model._self_tracked_trackables:
+            if id(tracked) not in known:
+                copy._self_tracked_trackables.append(replace(tracked))
+
+
+def list_layers_of_graph(sequential: Any) -> None:
+    """Keras 3's Sequential lists its layers apart from the graph that calls them."""
+    if not IS_LEGACY and (inner := inner_graph(sequential)) is not None:
+        called = [c.operation for c in _calls(inner) if isinstance(c.operation, Layer)]
+        vars(sequential)["_layers"] = [sequential._layers[0], *called]
 
 
 def put_in_order(model: Any, names: list[str]) -> None:

@@ -1,0 +1,162 @@
+"""Seeded random small models, and their comparison with a separate stock copy."""
+
+import numpy as np
+import tensorflow as tf
+
+from tests.models import L
+from tests.support import assert_close
+from tf_fused_bn._keras import keras
+
+WIDTH = 4
+# In 16 bits, rounding would put values on other sides of a kink or of a tie.
+KINKED = [L.ReLU, lambda: L.ReLU(6.0), lambda: L.LeakyReLU(0.1)]
+SMOOTH = [lambda name=name: L.Activation(name) for name in ("swish", "gelu", "elu", "tanh", "mish")]
+TOLERANCE = {"float64": 1e-6, "float32": 2e-4, "mixed_float16": 2e-2}
+
+
+class Shift(L.Layer):
+    """Shows which `training` it got, as Dropout does, but without chance."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.supports_masking = True
+
+    def call(self, x, training=None):
+        return x + 0.5 if training else x
+
+
+class Custom(L.Layer):
+    def __init__(self, first, norm, activation, adds_after, **kwargs):
+        super().__init__(**kwargs)
+        self.first, self.norm, self.last, self.adds_after = first, norm, activation, adds_after
+        self.supports_masking = True
+
+    def call(self, x, training=None):
+        y = self.norm(self.first(x), training=training)
+        return self.last(y) + x if self.adds_after else self.last(y + x)
+
+
+class Builder:
+    def __init__(self, seed):
+        self.rng = np.random.default_rng(seed)
+        self.policy = self.pick("float64", "float32", "float32", "mixed_float16")
+        self.kind = self.pick("images", "images", "sequences", "masked")
+        self.shape = (6, 6, WIDTH) if self.kind == "images" else (5, WIDTH)
+        self.norms, self.activations = [], []
+
+    def pick(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def sometimes(self, chance):
+        return self.rng.random() < chance
+
+    def linear(self):
+        settings = dict(use_bias=self.sometimes(0.6))
+        if self.kind != "images":
+            return L.Dense(WIDTH, **settings)
+        if self.sometimes(0.3):
+            return L.DepthwiseConv2D(3, padding="same", **settings)
+        return L.Conv2D(WIDTH, self.pick(1, 3), padding="same", **settings)
+
+    def norm(self):
+        if self.norms and self.sometimes(0.15):
+            return self.pick(*self.norms)
+        settings = dict(scale=self.sometimes(0.8), center=self.sometimes(0.8))
+        settings |= dict(momentum=self.pick(0.5, 0.9), trainable=self.sometimes(0.8))
+        if self.policy == "mixed_float16" and self.sometimes(0.2):
+            settings["dtype"] = "float32"
+        self.norms.append(L.BatchNormalization(**settings))
+        return self.norms[-1]
+
+    def activation(self):
+        if not (self.activations and self.sometimes(0.1)):
+            kinds = SMOOTH if self.policy == "mixed_float16" else KINKED * 2 + SMOOTH
+            self.activations.append(self.pick(*kinds)())
+        return self.pick(*self.activations[-2:])
+
+    def unit(self, x):
+        forced = {"training": self.pick(False, True)} if self.sometimes(0.15) else {}
+        return self.norm()(self.linear()(x), **forced)
+
+    def block(self, x, depth):
+        kind = self.pick(*["residual"] * 3, "plain", "after", "tapped", "custom", "nested", "chain")
+        if kind == "plain":
+            return self.activation()(self.unit(x))
+        if kind == "after":
+            return L.Add()([self.activation()(self.unit(x)), x])
+        if kind == "tapped":
+            y = self.unit(x)
+            return L.Multiply()([self.activation()(y), L.Activation("sigmoid")(y)])
+        if kind == "custom":
+            norm = L.BatchNormalization(momentum=0.5)
+            return Custom(self.linear(), norm, self.activation(), self.sometimes(0.3))(x)
+        if kind == "chain":
+            return keras.Sequential([self.linear(), self.norm(), self.activation()])(x)
+        if kind == "nested" and depth == 0:
+            inner = self.network(self.pick(1, 2), depth + 1)
+            inner.trainable = self.sometimes(0.7)
+            return inner(x, training=False) if self.sometimes(0.3) else inner(x)
+        shortcut = self.pick(lambda: x, lambda: self.unit(x), lambda: Shift()(x))()
+        return self.activation()(
+            L.Add()(self.pick(list, lambda v: v[::-1])([self.unit(x), shortcut]))
+        )
+
+    def network(self, blocks, depth=0):
+        dtype = keras.mixed_precision.global_policy().compute_dtype
+        x = inputs = keras.Input(self.shape, dtype=dtype)
+        if depth == 0 and self.kind == "masked":
+            x = L.Masking()(x)
+        for _ in range(blocks):
+            x = self.block(x, depth)
+        if depth > 0:
+            return keras.Model(inputs, x)
+        if self.kind != "images":
+            return keras.Model(inputs, L.GlobalAveragePooling1D()(x))
+        if self.policy != "mixed_float16" and self.sometimes(0.6):
+            x = self.activation()(self.unit(x))
+            x = L.MaxPooling2D(self.pick(2, 3), 2, self.pick("same", "valid"))(x)
+        return keras.Model(inputs, x)
+
+
+def build(seed):
+    """A model, a batch for it, and the tolerance of its dtype. Equal seeds give equal copies."""
+    builder = Builder(seed)
+    keras.mixed_precision.set_global_policy(builder.policy)
+    try:
+        model = builder.network(builder.pick(2, 3, 4))
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    rng = builder.rng
+    for weight in model.weights:
+        is_positive = "gamma" in weight.name or "variance" in weight.name
+        values = (
+            rng.uniform(0.5, 1.5, weight.shape) if is_positive else rng.normal(0, 0.4, weight.shape)
+        )
+        weight.assign(tf.cast(values, weight.dtype))
+    batch = rng.normal(size=(6, *builder.shape))
+    if builder.kind == "masked":
+        batch[:, 2:] *= rng.random((6, 3, 1)) < 0.6
+    return model, tf.cast(batch, model.inputs[0].dtype), TOLERANCE[builder.policy]
+
+
+def step(model, batch):
+    """Outputs and gradients in training, and then outputs in inference."""
+    with tf.GradientTape() as tape:
+        tape.watch(batch)
+        y = model(batch, training=True)
+        loss = tf.reduce_sum(tf.sin(tf.cast(y, "float64")))
+    gradients = tape.gradient(loss, [batch, *model.trainable_weights])
+    flat = tf.concat([tf.reshape(tf.cast(g, "float64"), [-1]) for g in gradients], 0)
+    return {"y": y, "gradients": flat, "inferred": model(batch, training=False)}
+
+
+def assert_matches_stock(seed, speed_up):
+    """`speed_up(model, batch)` returns the model that it ran, and the results of `step`."""
+    stock, batch, tolerance = build(seed)
+    model, found = speed_up(build(seed)[0], batch)
+    for name, wanted in step(stock, batch).items():
+        assert_close(found[name], wanted, tolerance, name=name)
+    # In order: these are the moving statistics, and all else as it was.
+    for a, b in zip(model.get_weights(), stock.get_weights(), strict=True):
+        assert_close(a, b, tolerance, 1, "a weight")
+    assert len(model.trainable_weights) == len(stock.trainable_weights)

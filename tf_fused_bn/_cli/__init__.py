@@ -1,0 +1,1 @@
+"""What `python -m tf_fused_bn` runs."""

@@ -1,0 +1,34 @@
+"""The boundary to Keras: its private API, and all differences between Keras 3 and tf_keras.
+
+These names are of the Keras behind tf.keras: Keras 3, or tf_keras under TF_USE_LEGACY_KERAS=1.
+"""
+
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+keras: Any = tf.keras
+Layer: Any = keras.layers.Layer
+StockBatchNormalization: Any = keras.layers.BatchNormalization
+# Keras does not export it, and building a model to get it would start TensorFlow's runtime.
+Functional: Any = next(cls for cls in keras.Model.__subclasses__() if cls.__name__ == "Functional")
+
+IS_LEGACY: bool = StockBatchNormalization.__module__.startswith("tf_keras")
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def register(cls: _Class) -> _Class:
+    keras.utils.register_keras_serializable(package="tf_fused_bn")(cls)
+    if IS_LEGACY:  # Its wrappers, such as TimeDistributed, load a layer by its bare name.
+        keras.utils.get_custom_objects().setdefault(cls.__name__, cls)
+    return cls
+
+
+def require_tensorflow() -> None:
+    backend = keras.backend.backend()
+    if backend != "tensorflow":
+        raise RuntimeError(
+            f"Keras' back end is {backend!r}, but tf_fused_bn needs TensorFlow: set "
+            "KERAS_BACKEND=tensorflow before importing Keras."
+        )

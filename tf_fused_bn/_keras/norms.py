@@ -1,0 +1,207 @@
+"""A BatchNormalization layer's call, done by our op.
+
+One process can hold layers of Keras 3 and of tf_keras, so each function goes by its layer.
+"""
+
+import dataclasses
+import functools
+import math
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fused_bn._ops import (
+    activations,
+    arguments,
+    broadcasting,
+    functions,
+    masking,
+    plain,
+    replicas,
+)
+from tf_fused_bn._ops.library import raw_ops
+
+# Where each Keras defines the stock layer, for as long as it has not been imported.
+STOCK_MODULES = tuple(
+    f"{package}.src.layers.normalization.batch_normalization" for package in ("keras", "tf_keras")
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Extras:
+    """What FusedBatchNormalization takes beyond the stock layer's arguments."""
+
+    activation: str | None = None
+    negative_slope: float = activations.DEFAULT_NEGATIVE_SLOPE
+    add_after_activation: bool = False
+    bessel: bool | None = None
+    backend: str = "auto"
+
+    def finish(self, y: tf.Tensor, side_input: Any) -> tf.Tensor:
+        """The add and the activation, in plain ops."""
+        sides = [] if side_input is None else [side_input]
+        return plain.add_and_activate(
+            y, sides, self.activation or "none", self.negative_slope, self.add_after_activation
+        )
+
+
+def stock_class(module: Any) -> type:
+    """The class that has the stock `call`."""
+    cls: type = getattr(module, "BatchNormalizationBase", module.BatchNormalization)
+    return cls
+
+
+@functools.cache
+def _stock_base(cls: type) -> type:
+    return [base for base in cls.__mro__ if base.__module__ in STOCK_MODULES][-1]
+
+
+def is_legacy(layer: Any) -> bool:
+    return _stock_base(type(layer)).__module__.startswith("tf_keras")
+
+
+def runs_on_tensorflow(layer: Any) -> bool:
+    return is_legacy(layer) or sys.modules["keras"].backend.backend() == "tensorflow"
+
+
+def resolve_training(layer: Any, training: Any) -> Any:
+    """True, False, or a tensor whose value is not known yet."""
+    if is_legacy(layer):
+        training = layer._get_training_value(training)
+    elif not layer.trainable:
+        return False
+    if not tf.is_tensor(training):
+        return bool(training)
+    known = training.numpy() if tf.executing_eagerly() else tf.get_static_value(training)
+    return training if known is None else bool(known)
+
+
+def in_mode(training: Any, call: Callable[[bool], tf.Tensor]) -> tf.Tensor:
+    if isinstance(training, bool):
+        return call(training)
+    return tf.cond(tf.cast(training, tf.bool), lambda: call(True), lambda: call(False))
+
+
+def overridden_helper(layer: Any) -> str | None:
+    """A method that the stock `call` relies on, and that this layer has its own version of."""
+    for name, method in vars(_stock_base(type(layer))).items():
+        if name.startswith("_") and not name.startswith("__") and callable(method):
+            if name in vars(layer) or getattr(type(layer), name) is not method:
+                return name
+    return None
+
+
+def uses_stock_feature(layer: Any, training: bool) -> str | None:
+    """A feature that only the stock arithmetic has."""
+    if getattr(layer, "virtual_batch_size", None):  # Its weights have an axis more.
+        return "virtual_batch_size"
+    for name in ("renorm", "adjustment") if training else ():
+        if getattr(layer, name, None):  # Keras 3 has had renorm only since 3.14.
+            return name
+    return None
+
+
+def obstacle(layer: Any, x: Any, training: Any, mask: Any) -> str | None:
+    """Why the op cannot do this call. `training` is resolved."""
+    may_train = training is not False
+    if feature := uses_stock_feature(layer, may_train):
+        return f"it has {feature}"
+    if not isinstance(x, tf.Tensor) or (x.shape.rank or 0) < 2:
+        return "its input is not a dense tensor of a known rank of 2 or more"
+    if x.dtype.is_complex or not tf.as_dtype(layer.compute_dtype or x.dtype).is_floating:
+        return "it does not compute in a real type"
+    if not (isinstance(layer.epsilon, numbers.Real) and 0 <= layer.epsilon < math.inf):
+        return "its epsilon is not a Python number of 0 or more"
+    if not isinstance(training, bool) and _is_synchronized(layer):
+        return "it is synchronized, and `training` is a tensor"
+    if mask is None:
+        return None
+    if not isinstance(mask, tf.Tensor) or mask.shape.rank != x.shape.rank - 1:
+        return "its mask is not a tensor of one dimension less"
+    if is_legacy(layer) and (layer.fused or (may_train and mask.dtype != tf.bool)):
+        return "tf_keras takes this mask as weights, or ignores it"
+    return None
+
+
+def check_mask(layer: Any, x: Any, mask: Any) -> None:
+    if mask is not None and not is_legacy(layer) and len(mask.shape) != len(x.shape) - 1:
+        raise ValueError(
+            f"mask has shape {mask.shape}, but x has shape {x.shape}: it needs one dimension less."
+        )
+
+
+def _is_synchronized(layer: Any) -> bool:
+    return bool(layer.synchronized) and replicas.count() > 1
+
+
+def _arithmetic_dtype(layer: Any, x: tf.Tensor, result: tf.DType) -> tf.DType:
+    """That of the op's x. Keras 3 widens what autocast has left, and rounds only the result."""
+    if is_legacy(layer) or x.dtype == result:
+        return result
+    return tf.float64 if x.dtype == tf.float64 else tf.float32
+
+
+def _read(layer: Any, weight: Any, real: tf.DType) -> tf.Tensor:
+    value = tf.cast(tf.convert_to_tensor(weight), real)
+    if value.shape.rank == 1:
+        return value
+    # tf_keras keeps the weights of several axes in the rank of x.
+    return tf.reshape(value, [value.shape[axis] for axis in sorted(layer.axis)])
+
+
+def _write(weight: Any, value: tf.Tensor) -> None:
+    value = tf.cast(value, weight.dtype)
+    weight.assign(value if len(weight.shape) == 1 else tf.reshape(value, weight.shape))
+
+
+def _options(layer: Any, training: bool, factor: float, extras: Extras) -> functions.Options:
+    stock_bessel = is_legacy(layer) and layer.fused and layer._bessels_correction_test_only
+    own = dataclasses.asdict(extras)
+    own["bessel"] = bool(stock_bessel) if extras.bessel is None else extras.bessel
+    return functions.Options(layer.epsilon, training, factor, axis=layer.axis, **own)
+
+
+@tf.autograph.experimental.do_not_convert
+def normalize(
+    layer: Any, x: tf.Tensor, side_input: Any, training: bool, mask: Any, extras: Extras
+) -> tf.Tensor:
+    """For a call with no `obstacle`. The side input is in the layer's compute dtype."""
+    result_dtype = tf.as_dtype(layer.compute_dtype or x.dtype)
+    x = tf.cast(x, _arithmetic_dtype(layer, x, result_dtype))
+    synchronized = training and _is_synchronized(layer)
+    is_masked = training and mask is not None
+    op: broadcasting.Op = raw_ops.fused_batch_norm_ex
+    if synchronized and not is_masked:
+        op = replicas.forward
+
+    fuses = x.dtype == result_dtype and (side_input is None or isinstance(side_input, tf.Tensor))
+    if fuses and side_input is not None and not broadcasting.surely_match(x, side_input):
+        # Repeating x on one replica would give its values more weight.
+        axes = tf.nest.flatten(layer.axis)
+        fuses = not synchronized and broadcasting.may_match(x, side_input, axes)
+        op = broadcasting.broadcasting(op) if fuses else op
+    fused_extras = extras if fuses else dataclasses.replace(extras, activation=None)
+    side = side_input if fuses else None
+
+    real = arguments.real_dtype(x)
+    scale = _read(layer, layer.gamma, real) if layer.scale else None
+    offset = _read(layer, layer.beta, real) if layer.center else None
+    statistics = layer.moving_mean, layer.moving_variance
+    old = [_read(layer, weight, real) for weight in statistics]
+    # A callback may assign a momentum that is a variable. The op then only gives the batch's values.
+    is_fixed = isinstance(layer.momentum, numbers.Real) and 0 <= layer.momentum <= 1
+    options = _options(layer, training, 1 - layer.momentum if is_fixed else 1, fused_extras)
+    if is_masked:
+        add_up = replicas.add_up if synchronized and is_legacy(layer) else tf.identity
+        y, *new = masking.train(op, options, add_up, mask, x, scale, offset, old, side)
+    else:
+        y, *new = functions.normalize(op, options, x, scale, offset, old[0], old[1], side)
+
+    for weight, before, after in zip(statistics, old, new, strict=True) if training else ():
+        if not is_fixed:
+            after = before + (after - before) * (1 - tf.cast(layer.momentum, real))
+        _write(weight, after)
+    return y if fuses else extras.finish(tf.cast(y, result_dtype), side_input)

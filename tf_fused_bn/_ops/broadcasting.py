@@ -1,0 +1,105 @@
+"""An Add broadcasts along unknown dimensions at run time, and the op's side input does not."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fused_bn import _tensorflow
+
+Op = Callable[..., Sequence[tf.Tensor]]  # With FusedBatchNormEx's arguments and results.
+
+# Ops whose first output has the shape of their first input, or at least its batch size.
+_KEEP_SHAPE = {
+    *("Identity", "Cast", "StopGradient", "BiasAdd", "FusedBatchNormV3", "Neg"),
+    *("Relu", "Relu6", "LeakyRelu", "Elu", "Sigmoid", "Tanh", "Softplus", "Erf", "Erfc"),
+}
+_KEEP_BATCH = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool", "AvgPool", "ResizeBilinear"}
+_BROADCAST = {"AddV2", "Add", "Sub", "Mul", "RealDiv"}
+_MOST_STEPS = 200  # Several residual blocks' worth. It keeps tracing linear.
+
+
+def _sources(value: tf.Tensor, axis: int) -> list[tf.Tensor]:
+    """Earlier tensors such that, if all have one size along `axis`, `value` has it too."""
+    op, rank = value.op, value.shape.rank
+    if op.type == "IdentityN":
+        return [op.inputs[value.value_index]]
+    if op.type in _BROADCAST:
+        if any(operand.shape.rank not in (0, rank) for operand in op.inputs):
+            return []
+        return [v for v in op.inputs if v.shape.rank == rank and v.shape[axis] != 1]
+    if op.type in ("FusedBatchNormEx", "FusedBatchNormExNormalize"):
+        keeps = axis == 0 or not op.get_attr("pool_window")
+    elif op.type == "MatMul":
+        keeps = axis == 0 and not op.get_attr("transpose_a")
+    elif op.type == "Mean":
+        reduced = tf.get_static_value(op.inputs[1])
+        keeps = reduced is not None and axis not in np.ravel(reduced) % rank
+    elif op.type == "Pad":
+        zeros = tf.get_static_value(op.inputs[1])
+        keeps = zeros is not None and not zeros[axis].any()
+    else:
+        keeps = op.type in _KEEP_SHAPE or (axis == 0 and op.type in _KEEP_BATCH)
+    return [op.inputs[0]] if keeps and value.value_index == 0 else []
+
+
+def _have_one_source(tensors: list[tf.Tensor], axis: int) -> bool:
+    frontier = {id(tensor): tensor for tensor in tensors}
+    for _ in range(_MOST_STEPS):
+        if len(frontier) == 1:
+            return True
+        latest = max(frontier.values(), key=lambda tensor: _tensorflow.age(tensor.op))
+        sources = _sources(latest, axis)
+        if not sources or any(source.shape.rank != latest.shape.rank for source in sources):
+            return False
+        del frontier[id(latest)]
+        frontier |= {id(source): source for source in sources}
+    return False
+
+
+def surely_match(x: tf.Tensor, side: tf.Tensor) -> bool:
+    """Whether their shapes are equal in every run."""
+    if x.shape.rank is None or x.shape.rank != side.shape.rank:
+        return False
+    if x.shape.as_list() != side.shape.as_list():
+        return False
+    unknown = [axis for axis, size in enumerate(x.shape) if size is None]
+    if unknown and x.graph is not side.graph:
+        return False
+    return all(_have_one_source([x, side], axis) for axis in unknown)
+
+
+def may_match(x: tf.Tensor, side: tf.Tensor, axes: Sequence[int]) -> bool:
+    """Whether their shapes can be equal, and x never broadcasts along its channel axes."""
+    if x.shape.rank is None or side.shape.rank is None:
+        return False
+    channels_stay = all(x.shape[a] not in (None, 1) or side.shape[a] == 1 for a in axes)
+    return channels_stay and bool(x.shape.is_compatible_with(side.shape))
+
+
+def broadcasting(op: Op) -> Op:
+    """Makes `op` take tensors that `may_match`. Where they do match, this copies nothing.
+
+    Repeating x changes neither its mean nor its biased variance.
+    """
+
+    def call(x: tf.Tensor, side_input: list[tf.Tensor], **arguments: Any) -> list[tf.Tensor]:
+        shape = tf.broadcast_dynamic_shape(*(tf.shape(v) for v in (x, *side_input)))
+        whole, side = (tf.broadcast_to(v, shape) for v in (x, *side_input))
+        known = tf.broadcast_static_shape(x.shape, side_input[0].shape)
+        whole.set_shape(known)
+        side.set_shape(known)
+        y, mean, variance, *_ = op(x=whole, side_input=[side], **arguments)
+        if arguments["is_training"] and arguments["bessel"]:
+            factor = arguments["exponential_avg_factor"]
+            batch = variance if factor == 1 else variance - (1 - factor) * arguments["variance"]
+            variance += batch * (_bessel(x, variance) / _bessel(whole, variance) - 1)
+        return [y, mean, variance]
+
+    return call
+
+
+def _bessel(x: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
+    count = tf.cast(tf.size(x, tf.int64) // tf.size(vector, tf.int64), vector.dtype)
+    return tf.maximum(count, 1) / tf.maximum(count - 1, 1)

@@ -1,0 +1,108 @@
+"""Loads the libraries, once they are known to fit this TensorFlow, and asks them about back ends."""
+
+import ctypes
+import functools
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+BACKENDS = ("auto", "cpu", "cuda", "cudnn")  # In the order of fbn_backend.
+
+_FOLDER = Path(__file__).parent.parent
+_REBUILD = "pip install --force-reinstall --no-deps --no-build-isolation <tf_fused_bn's source>"
+
+
+def _read_build_info() -> dict[str, Any]:
+    try:
+        info: dict[str, Any] = json.loads((_FOLDER / "_build_info.json").read_text())
+    except FileNotFoundError:
+        raise ImportError(
+            f"tf_fused_bn in {_FOLDER} is not built: run `make build` in its checkout, or leave "
+            "that folder to import the installed package."
+        ) from None
+    built = info["tensorflow"].split(".")[:2]
+    if built != tf.__version__.split(".")[:2]:
+        raise ImportError(
+            f"tf_fused_bn was built for TensorFlow {info['tensorflow']}, but {tf.__version__} is "
+            f"installed, and C++ ops load within one minor version only. Rebuild it with "
+            f"`{_REBUILD}`, or install 'tensorflow=={'.'.join(built)}.*'."
+        )
+    return info
+
+
+def _load_ops() -> Any:
+    try:
+        return tf.load_op_library(str(_FOLDER / "libfused_bn_ops.so"))
+    except tf.errors.NotFoundError as error:
+        raise ImportError(
+            f"tf_fused_bn's library does not load here: {error.message}. If that names GLIBC, "
+            "GLIBCXX or CXXABI, it was built against newer system libraries than this process has. "
+            f"Use a wheel from `make wheel`, or rebuild it in this environment with `{_REBUILD}`."
+        ) from None
+
+
+class Traits(ctypes.Structure):
+    """fbn_private_traits."""
+
+    _fields_ = [
+        (name, ctypes.c_bool)
+        for name in ("is_native", "runs_under_xla", "writes_in_place", "gates_relu_by_y")
+    ]
+
+
+class Needs(ctypes.Structure):
+    """fbn_private_needs."""
+
+    _fields_ = [(name, ctypes.c_bool) for name in ("side_input", "y", "mask", "y_suffices")]
+
+
+BUILD_INFO = _read_build_info()
+raw_ops = _load_ops()
+_core = ctypes.CDLL(str(_FOLDER / "libfused_bn.so"))
+_core.fbn_last_error.restype = ctypes.c_char_p
+_core.fbn_private_traits_of.restype = Traits
+_core.fbn_private_backward_needs.restype = Needs
+
+
+def traits(backend: str) -> Traits:
+    found: Traits = _core.fbn_private_traits_of(backend.encode())
+    return found
+
+
+def backward_needs(attributes: dict[str, Any], has_side_input: bool) -> Needs:
+    names = attributes["backend"].encode(), attributes["activation"].encode()
+    flags = attributes["is_training"], has_side_input, attributes["add_after_activation"]
+    found: Needs = _core.fbn_private_backward_needs(*names, *map(ctypes.c_bool, flags))
+    return found
+
+
+def describe(backend: str) -> tuple[bool, str]:
+    """Whether the back end is available, and what it runs on or why it is not."""
+    text = ctypes.c_char_p()
+    if _core.fbn_backend_description(BACKENDS.index(backend), ctypes.byref(text)):
+        return False, _core.fbn_last_error().decode(errors="replace")
+    return True, (text.value or b"").decode()
+
+
+def has_code_for(capability: int) -> bool:
+    """For a GPU, such as 90. Machine code serves its major version, and PTX all that is newer."""
+    archs = BUILD_INFO["cuda_archs"]
+    if any(arch <= capability and arch // 10 == capability // 10 for arch in archs):
+        return True
+    return bool(archs) and capability > max(archs) and bool(_core.fbn_private_driver_takes_ptx())
+
+
+@functools.cache
+def leaves_gpu_unused() -> bool:
+    """Whether this is a CPU-only build on a machine with a GPU. Warns the first time."""
+    if BUILD_INFO["cuda_archs"] or not tf.config.list_physical_devices("GPU"):
+        return False
+    warnings.warn(
+        "This is a CPU-only build of tf_fused_bn, so its ops will not use the GPU. Reinstall it "
+        "without FUSED_BN_CPU_ONLY.",
+        stacklevel=3,
+    )
+    return True

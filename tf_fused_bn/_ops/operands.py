@@ -1,0 +1,69 @@
+"""An op's tensors and attributes, under the names that its definition gives them."""
+
+import functools
+import struct
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fused_bn import _tensorflow
+
+Attributes = dict[str, Any]
+Operands = dict[str, Any]  # A tensor each, but a list of none or one where the op takes a list.
+
+_SCALARS = ("epsilon", "exponential_avg_factor", "negative_slope")
+
+
+@functools.cache
+def _shared_attributes() -> list[str]:
+    """Those that every batch-norm op has, and that its tensors do not imply."""
+    definition = _tensorflow.op_definition("FusedBatchNormEx")
+    return [attribute.name for attribute in definition.attr if attribute.name not in _IMPLIED]
+
+
+_IMPLIED = ("T", "U", "num_side_inputs")
+
+
+def float64_bits(attributes: Attributes, dtype: tf.DType) -> list[int]:
+    """Float attributes have only 32 bits, so for float64 this one carries their exact values."""
+    if dtype != tf.float64:
+        return []
+    return list(struct.unpack("3q", struct.pack("3d", *(attributes[name] for name in _SCALARS))))
+
+
+def attributes(op: tf.Operation) -> Attributes:
+    found = {name: op.get_attr(name) for name in _shared_attributes()}
+    if bits := found["float64_bits"]:
+        found.update(zip(_SCALARS, struct.unpack("3d", struct.pack("3q", *bits)), strict=True))
+    return {name: v.decode() if isinstance(v, bytes) else v for name, v in found.items()}
+
+
+def _input_counts(op: tf.Operation) -> list[tuple[str, int | None]]:
+    """None for a single tensor."""
+    return [
+        (argument.name, op.get_attr(argument.number_attr) if argument.number_attr else None)
+        for argument in _tensorflow.op_definition(op.type).input_arg
+    ]
+
+
+def inputs(op: tf.Operation) -> Operands:
+    tensors = iter(op.inputs)
+    return {
+        name: next(tensors) if count is None else [next(tensors) for _ in range(count)]
+        for name, count in _input_counts(op)
+    }
+
+
+def by_output(op: tf.Operation, values: Any) -> Operands:
+    """Names the op's outputs, or their gradients."""
+    names = [argument.name for argument in _tensorflow.op_definition(op.type).output_arg]
+    return dict(zip(names, values, strict=False))
+
+
+def input_names(op: tf.Operation) -> list[str]:
+    """One for each of op.inputs."""
+    return [name for name, count in _input_counts(op) for _ in range(1 if count is None else count)]
+
+
+def is_given(vector: tf.Tensor) -> bool:
+    return bool(vector.shape != [0])

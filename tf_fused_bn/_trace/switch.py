@@ -1,0 +1,104 @@
+"""`enable` and `disable`, and the list of all that they replace."""
+
+import functools
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+import wrapt
+
+from tf_fused_bn import _tensorflow
+from tf_fused_bn._keras import norms
+from tf_fused_bn._ops import plain
+from tf_fused_bn._trace import hooks, stock
+
+# Each replacement takes the original function, and then its arguments.
+_REPLACEMENTS: list[tuple[_tensorflow.Place, Callable[..., Any]]] = [
+    (_tensorflow.FUSED_BATCH_NORM, stock.call_function),
+    (_tensorflow.TRACE_FUNCTION, hooks.trace_function),
+    (_tensorflow.TRACE_CACHE_KEY, hooks.trace_cache_key),
+    (_tensorflow.TAPE_GRADIENT, hooks.tape_gradient),
+    (_tensorflow.TAPE_WATCH, hooks.tape_watch),
+]
+# And in each Keras, once it is imported, BatchNormalization.call becomes stock.call_layer.
+
+_IS_ON = plain.PASS_FOLLOWS
+_lock = threading.RLock()
+_installed: dict[_tensorflow.Place, Any] = {}
+_awaited: set[str] = set()
+
+
+class _Enabled:
+    """As a context manager, it restores the earlier state on leaving."""
+
+    def __init__(self, was_on: bool) -> None:
+        self._was_on = was_on
+
+    def __enter__(self) -> None:
+        enable()
+
+    def __exit__(self, *_: object) -> None:
+        if self._was_on:
+            enable()
+        else:
+            disable()
+
+
+@tf.autograph.experimental.do_not_convert
+def enable() -> _Enabled:
+    """From here on, in this process, stock batch norms run our op, fused with their neighbours.
+
+    No model changes, and functions that were traced earlier stay as they were. Calling it twice is
+    harmless. `with enable():` restores the earlier state on leaving. The logger "tf_fused_bn" says
+    what was fused in each traced function.
+    """
+    with _lock:
+        was_on = _IS_ON.is_set()
+        _IS_ON.set()
+        for place, replacement in _REPLACEMENTS:
+            _install(place, replacement)
+        for name in norms.STOCK_MODULES:
+            if name in sys.modules:
+                _install_in_keras(sys.modules[name])
+            elif name not in _awaited and importlib.util.find_spec(name.partition(".")[0]):
+                _awaited.add(name)
+                wrapt.register_post_import_hook(_install_in_keras, name)
+    if not was_on and tf.inside_function():
+        hooks.adopt_open_trace()
+    return _Enabled(was_on)
+
+
+@tf.autograph.experimental.do_not_convert
+def disable() -> None:
+    """Restores all that `enable` changed. Functions that were traced meanwhile stay as they are."""
+    with _lock:
+        _IS_ON.clear()
+        for (owner, name), installed in list(_installed.items()):
+            # One that another library has wrapped since must stay, and now only passes calls on.
+            if getattr(owner, name) is installed:
+                setattr(owner, name, installed.__wrapped__)
+                del _installed[owner, name]
+
+
+def _install_in_keras(module: Any) -> None:
+    with _lock:
+        if _IS_ON.is_set():
+            _install((norms.stock_class(module), "call"), stock.call_layer)
+
+
+def _install(place: _tensorflow.Place, replacement: Callable[..., Any]) -> None:
+    if place in _installed:
+        return
+    original = getattr(*place)
+
+    @functools.wraps(original)
+    def installed(*args: Any, **kwargs: Any) -> Any:
+        if not _IS_ON.is_set():
+            return original(*args, **kwargs)
+        return replacement(original, *args, **kwargs)
+
+    _installed[place] = _tensorflow.never_converted(installed)
+    setattr(*place, installed)

@@ -1,0 +1,50 @@
+"""Has a tape take its gradients through the replacements.
+
+This happens when the gradient is asked for. Only then is it known which values it is asked for.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tf_fused_bn import _tensorflow
+from tf_fused_bn._trace.chain import FORWARD_OPS, Chain
+from tf_fused_bn._trace.fusion import Fusion
+
+
+def prepare(fusion: Fusion, tape: Any, sources: Sequence[Any]) -> None:
+    fusion.protect(sources)
+    # A tape that records this gradient may later ask for that of any value in between.
+    is_final = not _tensorflow.is_any_tape_recording()
+    with _tensorflow.recording(tape):
+        if is_final:
+            fusion.match(lambda op: _tensorflow.is_recorded(op.outputs[:1]))
+        for chain in fusion.chains:
+            if not chain.replacement:
+                continue
+            is_linked = tape in chain.linked_tapes
+            if is_final and not fusion.is_protected(chain.hidden):
+                if not is_linked and _is_recorded_whole(chain):
+                    _link(chain)
+                    chain.linked_tapes.add(tape)
+            elif is_linked:  # By an earlier call on a persistent tape.
+                _tensorflow.record_op(chain.result.op, _differentiable_outputs(chain.result.op))
+                chain.linked_tapes.remove(tape)
+
+
+def _is_recorded_whole(chain: Chain) -> bool:
+    """The tape may have started late, or have been stopped for some of the ops."""
+    return _tensorflow.is_recorded([chain.result]) and all(
+        _tensorflow.is_recorded(op.outputs[:1]) or not _tensorflow.is_recorded(op.inputs)
+        for op in chain.ops
+    )
+
+
+def _differentiable_outputs(op: Any) -> Any:
+    return op.outputs[:1] if op.type in FORWARD_OPS else op.outputs
+
+
+def _link(chain: Chain) -> None:
+    for op in chain.new_ops:
+        if _tensorflow.is_recorded(op.inputs):
+            _tensorflow.record_op(op, _differentiable_outputs(op))
+    _tensorflow.record_alias(chain.result, chain.replacement["y"])
