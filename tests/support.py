@@ -24,7 +24,7 @@ ACTIVATIONS = {
     "hard_silu": lambda v: v * tf.clip_by_value(v / 6 + 0.5, 0, 1),
     "gelu": lambda v: v * (1 + tf.math.erf(v * 0.5**0.5)) / 2,
     "gelu_tanh": lambda v: v * (1 + tf.tanh((2 / np.pi) ** 0.5 * (v + 0.044715 * v**3))) / 2,
-    "mish": lambda v: v * tf.tanh(tf.math.log1p(tf.exp(v))),
+    "mish": lambda v: v * tf.tanh(tf.nn.softplus(v)),
     "elu": lambda v: tf.where(v > 0, v, tf.math.expm1(tf.minimum(v, 0))),
 }
 KINKS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "hard_silu": [-3, 3]}

@@ -32,7 +32,7 @@ def around(tail, **arguments):
 
 def pattern(model, name="bn"):
     layer = model.get_layer(name)
-    return layer.activation, isinstance(layer.input, list)
+    return layer.activation, sum(v.dtype != "bool" for v in tf.nest.flatten(layer.input)) == 2
 
 
 def test_residual_network(tmp_path, caplog):

@@ -279,9 +279,9 @@ def test_weight_files_between_fused_and_stock(tmp_path):
 
 
 class Indirect(keras.Model):
-    def __init__(self, cls):
+    def __init__(self, norm):
         super().__init__()
-        self.norm = cls()
+        self.norm = norm
         self.apply_norm = lambda x: self.norm(x)
 
     def call(self, x):
@@ -292,7 +292,7 @@ class Indirect(keras.Model):
     "rewrite, cls", [(fuse, L.BatchNormalization), (unfuse, FusedBatchNormalization)]
 )
 def test_a_norm_reached_through_a_lambda(rewrite, cls):
-    model = Indirect(cls)
+    model = Indirect(cls())
     model(X)
     with names_enable():
         rewrite(model)

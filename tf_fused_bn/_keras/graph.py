@@ -239,8 +239,16 @@ def put_in_order(model: Any, names: list[str]) -> None:
     if IS_LEGACY:
         listed[:] = ordered
         return
-    # Checkpoints go by this list too, and refuse one that was changed in place.
-    tracked = vars(model)["_operations"] = tf.__internal__.tracking.wrap(ordered)
-    model._track_trackable(tracked, "_operations", overwrite=True)
+    _set_list(model, "_operations", ordered)
     in_graph = {id(layer) for layer in model.layers}
-    model._layers[:] = model.layers + [o for o in model._layers if id(o) not in in_graph]
+    layers = model.layers + [other for other in model._layers if id(other) not in in_graph]
+    if isinstance(model._layers, tf.__internal__.tracking.Trackable):
+        _set_list(model, "_layers", layers)
+    else:
+        model._layers[:] = layers  # Keras' tracker holds this very list.
+
+
+def _set_list(model: Any, name: str, items: list[Any]) -> None:
+    """Checkpoints go by such a list too, and refuse one that was changed in place."""
+    tracked = vars(model)[name] = tf.__internal__.tracking.wrap(items)
+    model._track_trackable(tracked, name, overwrite=True)

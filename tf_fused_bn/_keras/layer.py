@@ -22,6 +22,7 @@ from tf_fused_bn._keras import (
 from tf_fused_bn._keras.norms import Extras
 from tf_fused_bn._ops import activations, arguments, library, plain
 
+_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_mean", "renorm_stddev")
 EXTRAS = tuple(field.name for field in dataclasses.fields(Extras))
 
 
@@ -139,6 +140,7 @@ class FusedBatchNormalization(copies.SharesFrozenState, StockBatchNormalization)
             return own
         return keras.layers.Add(name=self.name).compute_mask(list(inputs), [own, side])
 
+    @_tensorflow.never_converted
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> tf.Tensor:
         traps.check_absorbed_layer_follows(self)
         x, side_input = _split(inputs)
@@ -203,9 +205,8 @@ class FusedBatchNormalization(copies.SharesFrozenState, StockBatchNormalization)
             not training and not pass_follows and self.supports_jit and _tensorflow.is_under_xla()
         )
 
-    @tf.autograph.experimental.do_not_convert
     def _normalize_as_stock(self, x: Any, side_input: Any, training: bool, mask: Any) -> tf.Tensor:
-        statistics = self.non_trainable_weights if training else []
+        statistics = [getattr(self, n) for n in _STATISTICS if training and hasattr(self, n)]
         before = [tf.identity(tf.convert_to_tensor(w)) for w in statistics]
         y = StockBatchNormalization.call(self, x, training=training, mask=mask)
         if statistics:  # As in the op, a bad batch leaves them alone.

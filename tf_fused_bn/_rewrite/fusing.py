@@ -166,12 +166,9 @@ class Fusion(Rewriter):
         kwargs = dict(chain.norm.kwargs)
         x, *args = chain.norm.args or [kwargs.pop("inputs")]
         inputs = translate([x, call.inputs[1 - chain.slot]])
-        own_mask = kwargs.pop("mask", None)
-        kwargs = translate(kwargs)
-        if own_mask is not None and own_mask is not graph.mask_of(x):
-            # Otherwise Keras passes it again, with the side input's.
-            kwargs["mask"] = [translate(own_mask), graph.mask_of(inputs[1])]
-        y = self.replace(chain.norm.operation)(inputs, *translate(args), **kwargs)
+        if not plan.has_explicit_mask(chain.norm):
+            kwargs.pop("mask", None)  # Keras passes it again, with the side input's.
+        y = self.replace(chain.norm.operation)(inputs, *translate(args), **translate(kwargs))
         return self.replace(call.operation)(y)
 
     def copy_container(self, layer: Layer) -> Layer:

@@ -36,6 +36,11 @@ def is_stock(layer: Any) -> bool:
     return type(layer) is StockBatchNormalization and layer.built and "call" not in vars(layer)
 
 
+def has_explicit_mask(norm: Call) -> bool:
+    mask = norm.kwargs.get("mask")
+    return len(norm.args) > 2 or not (mask is None or mask is graph.mask_of(norm.inputs[0]))
+
+
 def is_stock_container(layer: Layer) -> bool:
     return type(layer) in (Functional, twins.OrderedFunctional, keras.Sequential)
 
@@ -96,6 +101,10 @@ class Plan:
                 side = following.inputs[following.inputs[0] is x]
                 if tuple(side.shape) != tuple(x.shape) or side.dtype != x.dtype:
                     chain.stopped_by = f"{following.operation.name} broadcasts or casts"
+                elif has_explicit_mask(norm) and graph.mask_of(side) is not None:
+                    chain.stopped_by = (
+                        f"its mask argument would hide a mask from {following.operation.name}"
+                    )
                 elif rivals and not g.keeps_order_if_read(norm, side):
                     chain.stopped_by = (
                         f"absorbing {following.operation.name} could reorder the calls of {rivals}"

@@ -17,7 +17,8 @@ def check_model(model: Any) -> None:
     if not isinstance(model, Layer):
         raise TypeError(f"model is {model!r}: give a tf.keras model.")
     # A model with a train_step and no call, such as a GAN, never counts as built.
-    if not model.built and not model.weights:
+    has_weights = any(layer.built and layer.weights for layer in graph.descendants(model))
+    if not model.built and not has_weights:
         raise ValueError(
             f"model {model.name!r} is not built, so it has no variables to share: call it on a "
             "batch first, or give it an Input."

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -100,5 +101,7 @@ def _install(place: _tensorflow.Place, replacement: Callable[..., Any]) -> None:
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)
 
+    # tf_keras reads a layer's arguments from it, and does not look through wrappers.
+    vars(installed)["__signature__"] = inspect.signature(original)
     _installed[place] = _tensorflow.never_converted(installed)
     setattr(*place, installed)
