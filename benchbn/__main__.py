@@ -34,14 +34,11 @@ def _problems(arguments: Sequence[str]) -> list[Problem]:
     chosen = {name: value for name, value in chosen.items() if value}
     if _INFERENCE.value:
         chosen["training"] = False
-    return [
-        dataclasses.replace(
-            problem.with_defaults(**chosen),
-            batch=problem.batch if _BATCH.value is None else _BATCH.value,
-            stated=problem.stated | set(chosen),
-        )
+    found = [
+        dataclasses.replace(problem.with_defaults(**chosen), stated=problem.stated | set(chosen))
         for problem in problems.load(arguments)
     ]
+    return found if _BATCH.value is None else [p.with_batch(_BATCH.value) for p in found]
 
 
 def _devices() -> list[Device]:
@@ -66,8 +63,7 @@ def _check(device: Device, chosen: Sequence[Problem]) -> bool:
             try:
                 faults = check.run(name, device, problem, _SEED.value)
             except capi.Error as error:
-                # Only cudnn may decline.
-                if isinstance(error, capi.Declined) and device.backend == "cudnn":
+                if isinstance(error, capi.Declined) and not device.is_native:
                     counts["declined"] += 1
                     reasons.add(str(error))
                     continue

@@ -1,9 +1,9 @@
-"""fused_bn.h, through ctypes."""
+"""fused_bn.h and private.h, through ctypes."""
 
 import ctypes
 import functools
 import importlib.util
-from ctypes import c_double, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_double, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,10 @@ from typing import Any
 BACKENDS = ("auto", "cpu", "cuda", "cudnn")
 DTYPES = ("f32", "f16", "bf16", "f64")
 MODES = ("persistent", "spatial", "per_activation")
-ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu", "silu", "hard_silu")
+ACTIVATIONS = (
+    *("none", "relu", "relu6", "leaky_relu", "silu", "hard_silu"),
+    *("gelu", "gelu_tanh", "mish", "elu"),
+)
 _UNSUPPORTED = 2
 
 
@@ -45,6 +48,7 @@ class Problem(_Sized):
         + _fields(c_int64, "outer channels inner")
         + _fields(c_int32, "dtype mode activation has_side_input")
         + _fields(c_int32, "device backend deterministic reserved")
+        + _fields(c_int32, "add_after_activation shares_device")
     )
 
 
@@ -78,6 +82,14 @@ class Execution(_Sized):
     ]
 
 
+class Traits(ctypes.Structure):
+    _fields_ = _fields(c_bool, "is_native runs_under_xla writes_in_place gates_relu_by_y")
+
+
+class Needs(ctypes.Structure):
+    _fields_ = _fields(c_bool, "side_input y mask y_suffices")
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     """libfused_bn.so, found without importing its package, which would import TensorFlow."""
@@ -87,6 +99,8 @@ def library() -> ctypes.CDLL:
         if path.exists():
             loaded = ctypes.CDLL(str(path))
             loaded.fbn_last_error.restype = ctypes.c_char_p
+            loaded.fbn_private_traits_of.restype = Traits
+            loaded.fbn_private_backward_needs.restype = Needs
             return loaded
     raise Error("libfused_bn.so was not found: install tf_fused_bn, or run `make build`")
 
@@ -104,6 +118,18 @@ def describe(backend: str) -> str:
     text = ctypes.c_char_p()
     call("backend_description", BACKENDS.index(backend), ctypes.byref(text))
     return (text.value or b"").decode()
+
+
+def is_native(backend: str) -> bool:
+    """Whether it has our arithmetic and reserve, and takes every problem."""
+    return bool(library().fbn_private_traits_of(backend.encode()).is_native)
+
+
+def backward_needs(problem: Problem) -> Needs:
+    names = BACKENDS[problem.backend].encode(), ACTIVATIONS[problem.activation].encode()
+    flags = problem.training, problem.has_side_input, problem.add_after_activation, False
+    needs: Needs = library().fbn_private_backward_needs(*names, *map(c_bool, flags))
+    return needs
 
 
 def query_sizes(problem: Problem) -> tuple[int, int, int]:

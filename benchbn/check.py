@@ -11,7 +11,7 @@ from benchbn import capi, inputs, memory
 from benchbn.memory import Array, Device
 from benchbn.problems import Problem
 from benchbn.reference import KINKS, Reference
-from benchbn.step import Step, Usage
+from benchbn.step import Step, Usage, description
 
 _SAVED = ("saved_mean", "saved_inv_variance")
 _RUNNING = ("running_mean", "running_variance")
@@ -26,6 +26,7 @@ CHECKS = {
     "y_over_x": Usage(in_place=(("y", "x"),), absent=("reserve",), backward=False),
     "misaligned": Usage(shift=1),
     "phases": Usage(in_phases=True),
+    "shared_device": Usage(shares_device=True),
 }
 
 # Errors in the 2-norm. For 16 bits, the unit roundoff: one rounding of the result.
@@ -36,23 +37,27 @@ _CUDNN_ROUNDINGS = 3
 
 def expand(problem: Problem) -> list[Problem]:
     """The problem with every dtype, layout, fusion and direction that its string left open."""
-    fusions = [("none", False), ("relu", False), ("relu", True), ("none", True)]
-    rare = itertools.cycle(itertools.product(capi.ACTIVATIONS[2:], (False, True)))
+    apart, before, after = (False, False), (True, False), (True, True)
+    usual = [("none", apart), ("relu", apart), ("relu", before), ("none", before), ("relu", after)]
+    rare = itertools.cycle(itertools.product(capi.ACTIVATIONS[2:], (apart, before, after)))
     expanded = []
     for training, dtype, layout in itertools.product((True, False), capi.DTYPES, ("nhwc", "nchw")):
-        for activation, add in [*fusions, next(rare), next(rare), next(rare)]:
-            add = add and "activation" not in problem.stated
+        for activation, order in [*usual, *itertools.islice(rare, 5)]:
+            add, adds_after = apart if "activation" in problem.stated else order
             fields = dict(training=training, dtype=dtype, layout=layout, activation=activation)
-            expanded.append(problem.with_defaults(**fields, add=add))
+            expanded.append(problem.with_defaults(**fields, add=add, adds_after=adds_after))
     return list(dict.fromkeys(expanded))
 
 
 def applies(name: str, device: Device, problem: Problem) -> bool:
-    native = device.backend != "cudnn"
-    if name == "exact":
-        plain_slopes = problem.activation in ("none", "relu")
-        return native and problem.training and problem.dtype == "f32" and plain_slopes
-    return {"phases": native and problem.training, "unsaved": problem.training}.get(name, True)
+    is_native_training = device.is_native and problem.training
+    plain_slopes = problem.activation in ("none", "relu")
+    return {
+        "exact": is_native_training and problem.dtype == "f32" and plain_slopes,
+        "phases": is_native_training,
+        "unsaved": problem.training,
+        "shared_device": device.is_native and device.is_gpu,
+    }.get(name, True)
 
 
 def _norm(values: Array) -> float:
@@ -68,9 +73,8 @@ class _Trial:
         self.exact, self.problem = name == "exact", problem
         # A GPU computes a small reference more slowly than the host.
         self.xp = device.xp if math.prod(problem.shape) > 2**18 else np
-        self.native = device.backend != "cudnn"
-        self.keeps_mask = problem.training and problem.add and problem.activation == "relu"
-        usage = CHECKS[name]
+        self.native, usage = device.is_native, CHECKS[name]
+        self.keeps_mask = capi.backward_needs(description(device, problem, usage)).mask
         if self.keeps_mask or not self.native:
             usage = dataclasses.replace(usage, absent_in_backward=())
         self.usage = usage
@@ -106,7 +110,11 @@ class _Trial:
         """`size` is the norm of the terms, where the result may cancel to less."""
         if name not in self.buffers:
             return
-        error = self.buffers[name].read(self.xp) - wanted
+        actual = self.buffers[name].read(self.xp)
+        # With epsilon 0, a constant channel has no finite result. Ours must have none either.
+        agrees = ~(self.xp.isfinite(actual) | self.xp.isfinite(wanted))
+        actual, wanted = (self.xp.where(agrees, 0, values) for values in (actual, wanted))
+        error, size = actual - wanted, size if math.isfinite(size) else 0
         if self.exact and name in ("saved_mean", "running_mean", "doffset", "dz"):
             found, allowed = _largest(error), 0.0
         elif self.exact and name == "running_variance":
@@ -139,7 +147,7 @@ class _Trial:
         if reference.y.size:
             yield from self.compare("saved_mean", reference.mean, _norm(reference.variance**0.5))
             yield from self.compare("saved_inv_variance", reference.inv_variance)
-        if self.keeps_mask and self.native and "reserve" in self.buffers:
+        if self.keeps_mask and "reserve" in self.buffers:
             yield from self.mask()
 
     def mask(self) -> Iterator[str]:
@@ -182,6 +190,8 @@ class _Trial:
 
 def run(name: str, device: Device, problem: Problem, seed: int = 0) -> list[str]:
     """Returns what is wrong. Raises capi.Declined."""
-    trial = _Trial(name, device, problem, seed)
-    backward = trial.backward() if trial.usage.backward else ()
-    return [*trial.forward(), *backward, *trial.untouched()]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        trial = _Trial(name, device, problem, seed)
+        has_gradients = trial.usage.backward and math.isfinite(_norm(trial.reference.y))
+        backward = trial.backward() if has_gradients else ()
+        return [*trial.forward(), *backward, *trial.untouched()]

@@ -22,7 +22,7 @@ class Device:
 
     def __init__(self, backend: str, threads: int = 0) -> None:
         self.backend = backend
-        self.is_gpu = backend != "cpu"
+        self.is_gpu, self.is_native = backend != "cpu", capi.is_native(backend)
         self.threads = threads or len(os.sched_getaffinity(0))
         self.xp: Any = np
         if backend == "cudnn":

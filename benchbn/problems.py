@@ -19,7 +19,8 @@ _WORDS: dict[str, tuple[str, Any]] = {
     **{name: ("activation", name) for name in capi.ACTIVATIONS},
     "nhwc": ("layout", "nhwc"),
     "nchw": ("layout", "nchw"),
-    "add": ("add", True),
+    "add": ("add", "before"),
+    "add_after": ("add", "after"),
     "training": ("training", True),
     "inference": ("training", False),
 }
@@ -41,6 +42,7 @@ class Problem:
     add: bool = False
     training: bool = True
     epsilon: float = 1e-3
+    adds_after: bool = False  # With `add`: after the activation.
     repeats: int = 1  # Its weight in a total time.
     # The fields that its string set, which no flag or suite overrides.
     stated: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
@@ -59,6 +61,11 @@ class Problem:
         unstated = {name: value for name, value in fields.items() if name not in self.stated}
         return dataclasses.replace(self, **unstated)
 
+    def with_batch(self, batch: int) -> "Problem":
+        if max(batch, 1) * self.channels * math.prod(self.image) > _MOST_ELEMENTS:
+            raise ParseError(f"--mb is {batch}, which puts {self} past the limit of 2^48 elements")
+        return dataclasses.replace(self, batch=batch)
+
     def __str__(self) -> str:
         sizes = zip(("id", "ih", "iw")[3 - len(self.image) :], self.image, strict=True)
         words = [
@@ -66,7 +73,7 @@ class Problem:
             self.dtype,
             self.layout,
             self.mode if self.mode != "persistent" else "",
-            "add" if self.add else "",
+            ("add_after" if self.adds_after else "add") if self.add else "",
             self.activation,
             "training" if self.training else "inference",
             f"eps{self.epsilon!r}" if self.epsilon != Problem.epsilon else "",
@@ -129,6 +136,8 @@ class _Parser:
                 raise self.error(index, f"the {name} is given twice: remove one")
             fields[name] = value
             index += len(word) + 1
+        if "add" in fields:
+            fields |= {"add": True, "adds_after": fields["add"] == "after"}
         return Problem(**fields, stated=frozenset(fields))
 
 

@@ -1,12 +1,44 @@
 """Batch norm and its gradients in float64, on [outer, channels, inner] arrays."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 from benchbn.memory import Array
 from benchbn.problems import Problem
 
 NEGATIVE_SLOPE = 0.25
 KINKS = {"relu": (0,), "leaky_relu": (0,), "relu6": (0, 6), "hard_silu": (-3, 3)}
+
+
+def _sigmoid(xp: Any, v: Array) -> Array:
+    return (1 + xp.tanh(v / 2)) / 2
+
+
+def _erf(xp: Any, v: Array) -> Array:
+    if xp is np:  # NumPy has none.
+        return np.vectorize(math.erf, otypes=[float])(v)
+    return xp.ElementwiseKernel("float64 v", "float64 y", "y = erf(v)")(v)
+
+
+def _gate(xp: Any, name: str, v: Array) -> tuple[Array, Array]:
+    """g and its slope, for the activations that are v * g(v)."""
+    if name == "silu":
+        gate = _sigmoid(xp, v)
+        return gate, gate * (1 - gate)
+    if name == "hard_silu":
+        return xp.clip(v / 6 + 0.5, 0, 1), (abs(v) < 3) / 6
+    if name == "gelu":
+        return (1 + _erf(xp, v / math.sqrt(2))) / 2, xp.exp(-v * v / 2) / math.sqrt(2 * math.pi)
+    if name == "gelu_tanh":
+        rate = 2 * math.sqrt(2 / math.pi)
+        gate = _sigmoid(xp, rate * (v + 0.044715 * v**3))
+        return gate, gate * (1 - gate) * rate * (1 + 3 * 0.044715 * v * v)
+    if name == "mish":
+        gate = xp.tanh(xp.logaddexp(0, v))
+        return gate, (1 - gate * gate) * _sigmoid(xp, v)
+    raise NotImplementedError(f"The reference has no activation {name}.")
 
 
 def activate(xp: Any, name: str, v: Array) -> tuple[Array, Array]:
@@ -20,11 +52,11 @@ def activate(xp: Any, name: str, v: Array) -> tuple[Array, Array]:
     if name == "leaky_relu":
         slope = xp.where(v > 0, 1, NEGATIVE_SLOPE)
         return v * slope, slope
-    if name == "silu":
-        gate = (1 + xp.tanh(v / 2)) / 2
-        return v * gate, gate + v * gate * (1 - gate)
-    gate = xp.clip(v / 6 + 0.5, 0, 1)
-    return v * gate, gate + (abs(v) < 3) * v / 6
+    if name == "elu":
+        below = xp.minimum(v, 0)
+        return xp.maximum(v, 0) + xp.expm1(below), xp.exp(below)
+    gate, gate_slope = _gate(xp, name, v)
+    return v * gate, gate + v * gate_slope
 
 
 def _per_channel(vector: Array) -> Array:
@@ -36,21 +68,22 @@ class Reference:
 
     def __init__(self, xp: Any, problem: Problem, inputs: dict[str, Array]) -> None:
         x = inputs["x"]
-        self._training = problem.training
+        self._training, self._adds_after = problem.training, problem.adds_after
         self.count = max(x.shape[0] * x.shape[2], 1)
         self.mean, self.variance = inputs["mean"], inputs["variance"]
         if problem.training:
             self.mean = x.sum((0, 2)) / self.count
             self.variance = ((x - _per_channel(self.mean)) ** 2).sum((0, 2)) / self.count
         self.inv_variance = 1 / xp.sqrt(self.variance + problem.epsilon)
+        if problem.training and self.count == 1 and problem.epsilon == 0:
+            self.inv_variance[...] = 0  # A lone value normalizes to 0, whatever epsilon is.
         self.gain = _per_channel(inputs["scale"] * self.inv_variance)
         self._unit = (x - _per_channel(self.mean)) * _per_channel(self.inv_variance)
-        self.before_activation = (
-            self._unit * _per_channel(inputs["scale"])
-            + _per_channel(inputs["offset"])
-            + inputs.get("side_input", 0)
-        )
-        self.y, self._slope = activate(xp, problem.activation, self.before_activation)
+        normalized = self._unit * _per_channel(inputs["scale"]) + _per_channel(inputs["offset"])
+        side = inputs.get("side_input", 0)
+        self.before_activation = normalized if problem.adds_after else normalized + side
+        activated, self._slope = activate(xp, problem.activation, self.before_activation)
+        self.y = activated + side if problem.adds_after else activated
 
     def gradients(self, dy: Array) -> dict[str, Array]:
         dz = dy * self._slope
@@ -58,4 +91,9 @@ class Reference:
         dscale = (dz * self._unit).sum((0, 2))
         pull = (_per_channel(doffset) + self._unit * _per_channel(dscale)) / self.count
         dx = self.gain * (dz - pull if self._training else dz)
-        return {"dx": dx, "dz": dz, "dscale": dscale, "doffset": doffset}
+        return {
+            "dx": dx,
+            "dz": dy if self._adds_after else dz,
+            "dscale": dscale,
+            "doffset": doffset,
+        }

@@ -23,29 +23,36 @@ class Usage:
     bessel: bool = True
     in_phases: bool = False
     backward: bool = True
+    shares_device: bool = False
+
+
+def description(device: Device, problem: Problem, usage: Usage) -> capi.Problem:
+    outer, channels, inner = problem.shape
+    return capi.Problem(
+        epsilon=problem.epsilon,
+        factor=usage.factor,
+        negative_slope=NEGATIVE_SLOPE,
+        training=problem.training,
+        bessel=usage.bessel,
+        outer=outer,
+        channels=channels,
+        inner=inner,
+        dtype=capi.DTYPES.index(problem.dtype),
+        mode=capi.MODES.index(problem.mode),
+        activation=capi.ACTIVATIONS.index(problem.activation),
+        has_side_input=problem.add,
+        add_after_activation=problem.adds_after,
+        shares_device=usage.shares_device,
+        device=device.is_gpu,
+        backend=capi.BACKENDS.index(device.backend),
+    )
 
 
 class Step:
     def __init__(self, device: Device, problem: Problem, usage: Usage | None = None) -> None:
         self.device, self.problem = device, problem
         self.usage = usage = usage or Usage()
-        outer, channels, inner = problem.shape
-        self.description = capi.Problem(
-            epsilon=problem.epsilon,
-            factor=usage.factor,
-            negative_slope=NEGATIVE_SLOPE,
-            training=problem.training,
-            bessel=usage.bessel,
-            outer=outer,
-            channels=channels,
-            inner=inner,
-            dtype=capi.DTYPES.index(problem.dtype),
-            mode=capi.MODES.index(problem.mode),
-            activation=capi.ACTIVATIONS.index(problem.activation),
-            has_side_input=problem.add,
-            device=device.is_gpu,
-            backend=capi.BACKENDS.index(device.backend),
-        )
+        self.description = description(device, problem, usage)
         self.buffers = self._allocate()
         self.forward_args = capi.ForwardArgs(blend=capi.Blend(*usage.data_blend))
         self.backward_args = capi.BackwardArgs(

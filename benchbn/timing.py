@@ -32,8 +32,8 @@ def tensor_bytes(problem: Problem) -> int:
 
 def floor_bytes(problem: Problem) -> tuple[int, int]:
     """The traffic of forward and backward, if each tensor moves once."""
-    size = tensor_bytes(problem)
-    return (2 + problem.add) * size, (3 + problem.add) * size * problem.training
+    size, writes_dz = tensor_bytes(problem), problem.add and not problem.adds_after
+    return (2 + problem.add) * size, (3 + writes_dz) * size * problem.training
 
 
 def copies_to_defeat_cache(problem: Problem) -> int:
@@ -89,7 +89,7 @@ def stream_rate(device: Device) -> float:
     return float(2 * source.nbytes / seconds)
 
 
-def filled_steps(device: Device, problem: Problem) -> list[Step]:
+def filled_steps(device: Device, problem: Problem, shares_device: bool = False) -> list[Step]:
     """Enough copies of the problem, with random data, that none finds its own in the cache."""
     rng = device.xp.random.default_rng(0)
     noise = {
@@ -97,7 +97,9 @@ def filled_steps(device: Device, problem: Problem) -> list[Step]:
         for name in ("x", "dy")
     }
     noise["side_input"] = noise["dy"]
-    usage = Usage(backward=problem.training)
+    # After the activation, the side input's gradient is dy itself.
+    absent = ("dz",) if problem.adds_after else ()
+    usage = Usage(absent, backward=problem.training, shares_device=shares_device)
     steps = [Step(device, problem, usage) for _ in range(copies_to_defeat_cache(problem))]
     for step in steps:
         for name, buffer in step.buffers.items():

@@ -16,7 +16,7 @@ from tests.models import L, batch_for, randomize, residual_network
 from tests.support import assert_close, fusions, live_ops, random_inputs, run_python
 from tf_fused_bn import disable, enable
 from tf_fused_bn._keras import IS_LEGACY, keras
-from tf_fused_bn._trace import stock, switch
+from tf_fused_bn._trace import fusion, stock, switch
 
 X = tf.constant(np.random.default_rng(0).normal(size=(6, 5, 5, 4)), "float32")
 
@@ -440,15 +440,16 @@ def stored_bytes(folder):
 
 
 def test_exports_hold_stock_ops(tmp_path):
-    model = Inner()
+    model, functional = Inner(), randomize(residual_network())
     model.unit(X)
     with enable():
         wanted = model(X)
         assert fusions(model.traced.get_concrete_function().graph)
         model.export(str(tmp_path / "exported"))
-        lite = tf.lite.TFLiteConverter.from_keras_model(randomize(residual_network())).convert()
+        lite = tf.lite.TFLiteConverter.from_keras_model(functional).convert()
     assert b"FusedBatchNormEx" not in stored_bytes(tmp_path / "exported") + lite
-    assert_close(tf.saved_model.load(str(tmp_path / "exported")).serve(X), wanted, 1e-5)
+    loaded = tf.saved_model.load(str(tmp_path / "exported"))
+    assert_close(loaded.serve(X), wanted, 1e-5)
 
 
 def test_saved_model_traces_functions_again_but_keeps_concrete_ones(tmp_path):
@@ -462,7 +463,8 @@ def test_saved_model_traces_functions_again_but_keeps_concrete_ones(tmp_path):
         tf.saved_model.save(module, str(tmp_path / "kept"), signatures=concrete)
     assert b"FusedBatchNormEx" not in stored_bytes(tmp_path / "again")
     assert b"FusedBatchNormEx" in stored_bytes(tmp_path / "kept")
-    (found,) = tf.saved_model.load(str(tmp_path / "kept")).signatures["serving_default"](X).values()
+    loaded = tf.saved_model.load(str(tmp_path / "kept"))
+    (found,) = loaded.signatures["serving_default"](X).values()
     assert_close(found, layer(X), 1e-5)
 
 
@@ -492,9 +494,10 @@ def test_graphs_are_freed():
         function = tf.function(
             lambda x: gradients(layer, x, lambda v, **_: tf.nn.relu(layer.norm(layer.conv(v))))
         )
-        graph = weakref.ref(function.get_concrete_function(X).graph)
-    assert not [name for name in vars(graph()) if "fused_bn" in name]
-    del function
+        concrete = function.get_concrete_function(X)
+    graph = weakref.ref(concrete.graph)
+    assert not hasattr(graph(), fusion._ATTRIBUTE)
+    del function, concrete
     gc.collect()
     assert graph() is None
 

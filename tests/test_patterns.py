@@ -45,7 +45,9 @@ def run(function, enabled, dtype="float32", training=True, compiles=False, shape
 def check(function, wanted, tolerance=2e-5, **settings):
     graph, found = run(function, True, **settings)
     assert fusions(graph) == ([wanted] if isinstance(wanted, str) else wanted)
-    for a, b in zip(found, run(function, False, **settings)[1], strict=True):
+    # Not under XLA, which rounds equal values differently from place to place, and so breaks ties.
+    stock = run(function, False, **settings | {"compiles": False})[1]
+    for a, b in zip(found, stock, strict=True):
         assert_close(a, b, tolerance, 1)
     return {op.type for op in live_ops(graph)}
 
@@ -229,7 +231,7 @@ def test_pooling(case, name, training):
     settings = dict(training=training, compiles=training and case % 2 == 1, shape=(2, 7, 8, 20))
 
     def function(norm, x, z):
-        return POOLS[case](A.get(name)(norm(x + tf.stop_gradient(tf.round(x * 2) / 2 - x))))
+        return POOLS[case](A.get(name)(norm(tf.grad_pass_through(tf.round)(x * 2))))
 
     assert "MaxPool" not in check(function, wanted, **settings)
 
@@ -238,20 +240,15 @@ def test_pooling(case, name, training):
 def test_pooling_gives_the_bits_of_tensorflows_after_our_norm(dtype):
     """Values tie once they are rounded."""
 
-    def function(fuses):
-        return lambda norm, x, z: pool(
-            pad(
-                (tf.identity if fuses else tf.negative)(
-                    (tf.identity if fuses else tf.negative)(tf.nn.relu(norm(x / 64 + 1)))
-                )
-            ),
-            3,
-            padding="VALID",
-        )
+    def function(between):
+        def stem(norm, x, z):
+            return pool(pad(between(tf.nn.relu(norm(x / 64 + 1)))), padding="VALID")
 
-    (graph, found), (_, wanted) = (
-        run(function(fuses), True, dtype, False) for fuses in (True, False)
-    )
+        return stem
+
+    graph, found = run(function(tf.identity), True, dtype, False)
+    apart, wanted = run(function(tf.abs), True, dtype, False)
+    assert fusions(apart) == ["relu"]
     assert fusions(graph) == ["relu+pool"]
     np.testing.assert_array_equal(found[0], wanted[0])
     np.testing.assert_array_equal(found[1] != 0, wanted[1] != 0)

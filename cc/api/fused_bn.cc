@@ -207,8 +207,9 @@ fbn_private_traits fbn_private_traits_of(const char* backend) {
 
 fbn_private_needs fbn_private_backward_needs(const char* backend, const char* activation,
                                              bool training, bool has_side_input,
-                                             bool add_after_activation) {
+                                             bool add_after_activation, bool pools) {
   fbn::Problem p{};
+  p.pooling.window = pools ? 2 : 0;
   p.activation = FindName(fbn::kActivationNames, activation);
   p.training = training;
   p.has_side_input = has_side_input;

@@ -47,7 +47,7 @@ extern "C" {
 FBN_EXPORT fbn_private_traits fbn_private_traits_of(const char* backend);
 FBN_EXPORT fbn_private_needs fbn_private_backward_needs(const char* backend, const char* activation,
                                                         bool training, bool has_side_input,
-                                                        bool add_after_activation);
+                                                        bool add_after_activation, bool pools);
 
 // Whether the GPU's driver is new enough to compile this build's PTX.
 FBN_EXPORT int32_t fbn_private_driver_takes_ptx();

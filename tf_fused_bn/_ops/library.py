@@ -75,7 +75,8 @@ def traits(backend: str) -> Traits:
 def backward_needs(attributes: dict[str, Any], has_side_input: bool) -> Needs:
     names = attributes["backend"].encode(), attributes["activation"].encode()
     flags = attributes["is_training"], has_side_input, attributes["add_after_activation"]
-    found: Needs = _core.fbn_private_backward_needs(*names, *map(ctypes.c_bool, flags))
+    pools = ctypes.c_bool(attributes["pool_window"])
+    found: Needs = _core.fbn_private_backward_needs(*names, *map(ctypes.c_bool, flags), pools)
     return found
 
 

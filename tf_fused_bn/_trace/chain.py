@@ -112,7 +112,7 @@ class Chain:
         result: tf.Tensor | None = None,
         constants: Iterable[tf.Tensor] = (),
         obstacle: str | None = None,
-        overridden: tf.Operation | None = None,
+        overridden: Sequence[tf.Operation] = (),
     ) -> bool:
         """Makes `ops` part of the chain if that is safe, and else notes why `neighbour` stays apart.
 
@@ -120,7 +120,7 @@ class Chain:
             result: The chain's new last value, if the ops come after it.
             constants: What they read besides, and the replacement does not.
             obstacle: A reason of the pattern's own to leave them.
-            overridden: One of them whose custom gradient the pattern has checked.
+            overridden: Those of them whose custom gradient the pattern has checked.
         """
         if not self._claims.taken.isdisjoint(ops):
             return False
@@ -130,7 +130,7 @@ class Chain:
         members = {*self.ops, *ops}
         obstacle = obstacle or self._why_needed(inner, constants, members)
         for op in (self.norm, *ops):
-            obstacle = obstacle or self._why_special(op, op is overridden)
+            obstacle = obstacle or self._why_special(op, op in overridden)
         if obstacle:
             self.left_apart.append((neighbour, obstacle))
             return False

@@ -22,10 +22,15 @@ class Fusion:
         self._seen = 0
         self._waiting: list[tf.Operation] = []
         self.chains: list[Chain] = []
+        self.watched: set[int] = set()
         self.left_stock: dict[str, str] = {}  # Batch norms that do not run our op, and why.
 
     def protect(self, tensors: Iterable[Any]) -> None:
         self._claims.protected |= {id(tensor): tensor for tensor in tensors}
+
+    def watch(self, tensor: tf.Tensor) -> None:
+        self.protect([tensor])
+        self.watched.add(id(tensor))
 
     def is_protected(self, tensors: Iterable[tf.Tensor]) -> bool:
         return any(id(tensor) in self._claims.protected for tensor in tensors)

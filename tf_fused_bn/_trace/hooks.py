@@ -50,5 +50,5 @@ def tape_gradient(
 
 def tape_watch(original: Callable[..., Any], tape: Any, tensor: Any) -> None:
     if tf.is_symbolic_tensor(tensor) and tf.inside_function():
-        fusion.of(tensor.graph).protect([tensor])
+        fusion.of(tensor.graph).watch(tensor)
     original(tape, tensor)

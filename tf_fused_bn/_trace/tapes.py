@@ -23,7 +23,7 @@ def prepare(fusion: Fusion, tape: Any, sources: Sequence[Any]) -> None:
                 continue
             is_linked = tape in chain.linked_tapes
             if is_final and not fusion.is_protected(chain.hidden):
-                if not is_linked and _is_recorded_whole(chain):
+                if not is_linked and _is_recorded_whole(chain, fusion):
                     _link(chain)
                     chain.linked_tapes.add(tape)
             elif is_linked:  # By an earlier call on a persistent tape.
@@ -31,11 +31,14 @@ def prepare(fusion: Fusion, tape: Any, sources: Sequence[Any]) -> None:
                 chain.linked_tapes.remove(tape)
 
 
-def _is_recorded_whole(chain: Chain) -> bool:
+def _is_recorded_whole(chain: Chain, fusion: Fusion) -> bool:
     """The tape may have started late, or have been stopped for some of the ops."""
+    if id(chain.result) in fusion.watched:  # Then it counts as recorded, whether its op is or not.
+        return False
     return _tensorflow.is_recorded([chain.result]) and all(
         _tensorflow.is_recorded(op.outputs[:1]) or not _tensorflow.is_recorded(op.inputs)
         for op in chain.ops
+        if op.outputs[0].dtype.is_floating
     )
 
 

@@ -18,11 +18,11 @@ def match(chain: Chain) -> None:
     # The longest formula first: a ReLU6 may be part of a hard SiLU.
     for found in reversed(candidates):
         ops, constants = _between(value, found.result, read)
-        silu = next(filter(formulas.is_tensorflows_silu, ops), None)
+        checked = list(filter(formulas.has_true_custom_gradient, ops))
         obstacle = None
         if found.has_own_slope_at_zero:
             obstacle = f"its slope at 0 is not that of the op's {found.name}"
-        if chain.take(found.result.op, [*passed, *ops], found.result, constants, obstacle, silu):
+        if chain.take(found.result.op, [*passed, *ops], found.result, constants, obstacle, checked):
             del chain.left_apart[said:]
             chain.attributes |= {"activation": found.name, "add_after_activation": False}
             if found.negative_slope is not None:

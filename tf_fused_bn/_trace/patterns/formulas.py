@@ -81,15 +81,15 @@ def _known(dtype: tf.DType) -> tuple[Algebra, dict[str, Function]]:
     }
 
 
-def is_tensorflows_silu(op: tf.Operation) -> bool:
-    """Whether this is the IdentityN through which tf.nn.silu gives its own, right, gradient."""
-    return op.type == "IdentityN" and _tensorflow.custom_gradient_code(op) in _silu_code()
+def has_true_custom_gradient(op: tf.Operation) -> bool:
+    """Whether this is the IdentityN through which tf.nn.silu or tf.tanh gives its own gradient."""
+    return op.type == "IdentityN" and _tensorflow.custom_gradient_code(op) in _trusted_code()
 
 
 @functools.cache
-def _silu_code() -> list[object]:
-    """That of tf.nn.silu, and of the functions inside it."""
-    found = [tf.__internal__.decorator.unwrap(tf.nn.silu)[1].__code__]
+def _trusted_code() -> list[object]:
+    """That of those two, and of the functions inside them."""
+    found = [tf.__internal__.decorator.unwrap(f)[1].__code__ for f in (tf.nn.silu, tf.tanh)]
     for code in found:
         found += [constant for constant in code.co_consts if isinstance(constant, type(code))]
     return found
@@ -152,7 +152,7 @@ class Formulas:
             elif op.type == "LeakyRelu":
                 f, slope = self._function(op.inputs[0]), op.get_attr("alpha")
                 self._of[id(result)] = slope * f + (1 - slope) * a.relu(f)
-            elif is_tensorflows_silu(op):
+            elif has_true_custom_gradient(op):
                 self._of[id(result)] = self._function(op.inputs[0])
             elif op.type in _RULES:
                 self._of[id(result)] = _RULES[op.type](a, *map(self._function, op.inputs))
