@@ -1,5 +1,6 @@
 """All of one device's tables: `python -m benchmarks cpu` or `python -m benchmarks gpu`."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -7,18 +8,20 @@ from collections.abc import Sequence
 from absl import app
 
 _BENCHMARKS = {
-    "cpu": ("cpu_sites", "cpu_threads", "cpu_models"),
-    "gpu": ("gpu_sites",),
+    "cpu": ("steps cpu", "cpu_sites", "cpu_threads", "pooled_stem"),
+    "gpu": ("steps gpu", "gpu_sites", "gpu_neighbour", "pooled_stem"),
 }
 
 
 def main(argv: Sequence[str]) -> None:
     if len(argv) != 2 or argv[1] not in _BENCHMARKS:
         raise app.UsageError(f"Got {argv[1:]}: name one device, cpu or gpu.")
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if argv[1] == "cpu" else {}
     for name in _BENCHMARKS[argv[1]]:
         print(f"\n# benchmarks.{name}", flush=True)
         # A process each, since frameworks keep the memory that they take.
-        if status := subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode:
+        command = [sys.executable, "-m", *f"benchmarks.{name}".split()]
+        if status := subprocess.run(command, env=os.environ | hidden).returncode:
             sys.exit(status)
 
 

@@ -1,13 +1,16 @@
 """What several benchmarks need."""
 
+import dataclasses
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from benchbn.problems import Problem
 
 DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
+FUSIONS = ("gelu", "gelu_tanh", "mish", "elu", "add_after")
 
 
 def tensor_shape(problem: Problem) -> tuple[int, ...]:
@@ -25,3 +28,18 @@ def run_without_gpu(arguments: Sequence[str], settings: Mapping[str, str]) -> li
     if done.returncode:
         sys.exit(f"{' '.join(arguments)} failed:\n{done.stderr}")
     return [float(word) for word in done.stdout.split()[-2:]]
+
+
+def finish(problem: Problem, y: Any, side: Any, activation: Callable[[Any], Any]) -> Any:
+    """What follows a peer's normalization."""
+    if not problem.add:
+        return activation(y)
+    return activation(y) + side if problem.adds_after else activation(y + side)
+
+
+def with_fusion(sites: Iterable[Problem], fusion: str) -> list[Problem]:
+    """The sites that have an activation, with another, or with their add after it."""
+    if fusion == "add_after":
+        return [dataclasses.replace(site, adds_after=True) for site in sites if site.add]
+    activated = [site for site in sites if site.activation != "none"]
+    return [dataclasses.replace(site, activation=fusion) for site in activated]

@@ -5,6 +5,7 @@ Needs tf_keras and PyTorch.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,13 @@ from absl import app, flags
 from benchbn import problems, timing
 from benchbn.memory import Device
 from benchbn.problems import Problem
-from benchmarks import common
+from benchmarks import common, torch_peer
 
 _ONE = flags.DEFINE_string("one", None, "Times this row alone, in this process.")
 _NETWORK = flags.DEFINE_enum(
     "network", "resnet50", ["resnet50", "mobilenetv2", "efficientnetb0"], "Whose sites to time."
 )
+_FUSION = flags.DEFINE_enum("fusion", None, common.FUSIONS, "In place of the network's own.")
 _ROWS = flags.DEFINE_list("rows", None, "Times only these rows, and ours.")
 _ROUNDS = flags.DEFINE_integer("rounds", 2, "Each row counts its best: machines are noisy.", 1)
 
@@ -46,11 +48,13 @@ def _torch_step(site: Problem, arrays: list[Any]) -> timing.Work:
 
     x, side, dy = (torch.from_numpy(a).permute(0, 3, 1, 2).requires_grad_() for a in arrays)
     norm = torch.nn.BatchNorm2d(site.channels, site.epsilon)
+    activate = torch_peer.activation(site.activation)
+    if site.activation in ("relu", "relu6", "silu", "elu", "mish"):
+        activate = functools.partial(activate, inplace=True)  # type: ignore[call-arg]
 
     def step() -> Any:
-        y = norm(x).add_(side) if site.add else norm(x)
-        if site.activation != "none":
-            y = getattr(torch.nn.functional, site.activation)(y, inplace=True)
+        y = norm(x).add_(side) if site.add and not site.adds_after else norm(x)
+        y = activate(y) + side if site.adds_after else activate(y)
         return torch.autograd.grad(y, [x, side, *norm.parameters()], dy.detach(), allow_unused=True)
 
     return step
@@ -67,18 +71,22 @@ def _tensorflow_step(row: str, site: Problem, arrays: list[Any]) -> timing.Work:
         "dtype": _POLICIES[site.dtype],
     }
     if is_ours:
-        norm = tf_fused_bn.FusedBatchNormalization(activation=site.activation, **settings)
+        settings |= {"activation": site.activation, "add_after_activation": site.adds_after}
+        norm = tf_fused_bn.FusedBatchNormalization(**settings)
     else:
         norm = tf.keras.layers.BatchNormalization(**settings)
     tensors = [tf.cast(array, norm.compute_dtype) for array in arrays]
     norm.build(tensors[0].shape)
+    others = {"none": "linear", "gelu_tanh": lambda v: tf.nn.gelu(v, approximate=True)}
+    activate = getattr(tf.nn, site.activation, None) or tf.keras.activations.get(
+        others.get(site.activation, site.activation)
+    )
 
     def step(x: tf.Tensor, side: tf.Tensor, dy: tf.Tensor) -> Any:
         with tf.GradientTape() as tape:
             tape.watch([x, side])
             y = norm([x, side] if is_ours and site.add else x, training=True)
-            y = y + side if site.add and not is_ours else y
-            y = y if is_ours or site.activation == "none" else getattr(tf.nn, site.activation)(y)
+            y = y if is_ours else common.finish(site, y, side, activate)
         return y, tape.gradient(y, [x, side, *norm.trainable_weights], dy)
 
     traced = tf.function(step, jit_compile=row.endswith("xla"))
@@ -97,11 +105,13 @@ def _seconds(row: str, site: Problem, runs: int) -> float:
 def _spawn(row: str, heap: dict[str, str]) -> list[float]:
     legacy = {"TF_USE_LEGACY_KERAS": str(int(row == "tf_keras")), "TF_ENABLE_ONEDNN_OPTS": "1"}
     arguments = ["benchmarks.cpu_sites", f"--one={row}", f"--network={_NETWORK.value}"]
+    arguments += [f"--fusion={_FUSION.value}"] if _FUSION.value else []
     return common.run_without_gpu(arguments, heap | legacy)
 
 
 def main(_: Sequence[str]) -> None:
     sites = problems.load([_NETWORK.value])
+    sites = common.with_fusion(sites, _FUSION.value) if _FUSION.value else sites
     if row := _ONE.value:
         total = sum(_seconds(row, site, 5) * site.repeats for site in sites)
         print(total, _seconds(row, problems.parse("mb2ic8ih4"), 299))

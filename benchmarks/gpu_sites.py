@@ -15,7 +15,7 @@ from absl import app, flags
 from benchbn import problems, timing
 from benchbn.memory import Device
 from benchbn.problems import Problem
-from benchmarks import cudnn_peer, torch_peer
+from benchmarks import common, cudnn_peer, torch_peer
 
 _SITES = flags.DEFINE_bool("sites", False, "Prints every site, not only the totals.")
 
@@ -31,12 +31,14 @@ WORKLOADS: dict[str, tuple[str, dict[str, Any]]] = {
     "efficientnetb0": ("efficientnetb0", _USUAL),
     "nchw": ("resnet50", _USUAL | {"layout": "nchw"}),
     "inference": ("resnet50", _USUAL | {"training": False}),
+    **dict.fromkeys(common.FUSIONS, ("resnet50", _USUAL)),
 }
 
 
 def _sites(name: str) -> list[Problem]:
     suite, changes = WORKLOADS[name]
-    return [dataclasses.replace(site, **changes) for site in problems.load([suite])]
+    sites = [dataclasses.replace(site, **changes) for site in problems.load([suite])]
+    return common.with_fusion(sites, name) if name in common.FUSIONS else sites
 
 
 def _time_compilers(sites: list[Problem]) -> dict[Problem, tuple[float, str]]:

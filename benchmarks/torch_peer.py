@@ -17,7 +17,16 @@ from benchbn import timing
 from benchbn.problems import Problem
 from benchmarks import common
 
-_ACTIVATIONS = {"hard_silu": "hardswish"}
+
+def activation(name: str) -> Callable[[Any], Any]:
+    from torch.nn import functional
+
+    others: dict[str, Callable[[Any], Any]] = {
+        "none": lambda v: v,
+        "hard_silu": functional.hardswish,
+        "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    }
+    return others.get(name) or getattr(functional, name)
 
 
 @functools.cache
@@ -25,11 +34,11 @@ def _compiled(problem: Problem) -> Callable[..., Any]:
     import torch
     from torch.nn import functional
 
+    activate = activation(problem.activation)
+
     def norm(x: Any, side: Any, *vectors: Any) -> Any:
         y = functional.batch_norm(x, *vectors, problem.training, 0.1, problem.epsilon)
-        y = y + side if problem.add else y
-        name = _ACTIVATIONS.get(problem.activation, problem.activation)
-        return y if name == "none" else getattr(functional, name)(y)
+        return common.finish(problem, y, side, activate)
 
     # Every problem compiles the same code object.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit

@@ -23,6 +23,10 @@ _ACTIVATIONS = {
     "leaky_relu": lambda v: jax.nn.leaky_relu(v, 0.25),
     "silu": jax.nn.silu,
     "hard_silu": jax.nn.hard_silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "mish": jax.nn.mish,
+    "elu": jax.nn.elu,
 }
 
 
@@ -44,7 +48,7 @@ def _stock(
     running = tuple(
         _MOMENTUM * a + (1 - _MOMENTUM) * b for a, b in zip(running, batch, strict=True)
     )
-    return _ACTIVATIONS[problem.activation](y if side is None else y + side), running
+    return common.finish(problem, y, side, _ACTIVATIONS[problem.activation]), running
 
 
 def _seconds(function: Callable[[], Any], calls: int) -> float:
@@ -77,7 +81,8 @@ def prepare(problem: Problem) -> Callable[[], timing.Timing]:
         y, pull, running = jax.vjp(lambda *given: norm(given, running), *inputs, has_aux=True)
         # In a network, other layers lie between the two directions.
         y, dy = jax.lax.optimization_barrier((y, dy))
-        return y, running, pull(dy)
+        dx, dz, *vectors = pull(dy)
+        return y, running, dx, vectors, None if problem.adds_after else dz  # That would copy dy.
 
     compiled = jax.jit(lambda sets: [step(*one) for one in sets]).lower(shapes).compile()
 

@@ -1,4 +1,4 @@
-"""Trains a residual network on MNIST with stock layers, then fused, and exports the fused one."""
+"""Trains a residual network on MNIST as it is, then under enable(), and exports it."""
 
 import statistics
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from absl import app, flags
+from absl import app, flags, logging
 from matplotlib.figure import Figure
 
 import tf_fused_bn
@@ -38,11 +38,11 @@ class Recorder(tf.keras.callbacks.Callback):
 
 
 def _train(name: str, train: digits.Split) -> tuple[Any, Recorder]:
-    print(f"\nTraining with {name} layers")
+    print(f"\nTraining ({name})")
     tf.keras.utils.set_random_seed(0)
     model = digits.classifier(digits.backbone())
-    if name == "fused":
-        model = tf_fused_bn.fuse(model)
+    if name == "enabled":
+        tf_fused_bn.enable()
     digits.compile_for(model, _EPOCHS.value * len(train[1]) // _BATCH)
     recorder = Recorder()
     progress = 1 if sys.stdout.isatty() else 2
@@ -60,24 +60,25 @@ def _plot(losses: dict[str, list[float]], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def main(_: Sequence[str]) -> None:
+def main(_argv: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # TensorFlow logs each step of saving.
     output = Path(_OUTPUT.value)
     output.mkdir(parents=True, exist_ok=True)
     train, test = digits.load()
-    runs = {name: _train(name, train) for name in ("stock", "fused")}
+    runs = {name: _train(name, train) for name in ("stock", "enabled")}
+    accuracies = {name: model.evaluate(*test, verbose=0)[1] for name, (model, _) in runs.items()}
+    _plot({name: recorder.losses for name, (_, recorder) in runs.items()}, output / "loss.png")
+
+    model, folder = runs["enabled"][0], str(output / "saved_model")
+    model.export(folder, verbose=False)
+    reloaded = tf.saved_model.load(folder)
+    np.testing.assert_allclose(reloaded.serve(test[0]), model(test[0]), atol=1e-2, rtol=1e-3)
 
     print(f"\n{'':8}{'accuracy':>10}{'step, ms':>10}")
-    for name, (model, recorder) in runs.items():
-        accuracy = model.evaluate(*test, verbose=0)[1]
-        print(f"{name:8}{accuracy:10.3f}{statistics.median(recorder.seconds) * 1e3:10.1f}")
-    _plot({name: recorder.losses for name, (_, recorder) in runs.items()}, output / "loss.png")
+    for name, (_, recorder) in runs.items():
+        print(f"{name:8}{accuracies[name]:10.3f}{statistics.median(recorder.seconds) * 1e3:10.1f}")
     print(f"Loss curves: {output / 'loss.png'}")
-
-    fused, folder = runs["fused"][0], str(output / "saved_model")
-    fused.export(folder, verbose=False)
-    reloaded = tf.saved_model.load(folder)
-    np.testing.assert_allclose(reloaded.serve(test[0]), fused(test[0]), atol=1e-2, rtol=1e-3)
-    print(f"SavedModel: {folder}, which gives the same results after reloading")
+    print(f"SavedModel: {folder}, in stock ops, which gives the same results after reloading")
 
 
 if __name__ == "__main__":

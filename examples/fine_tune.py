@@ -19,6 +19,7 @@ def _half(split: digits.Split, first: int) -> digits.Split:
 
 
 def main(_: Sequence[str]) -> None:
+    tf_fused_bn.enable()
     train, test = digits.load()
 
     def stage(name: str, model: Any, first: int, rate: float) -> None:
@@ -28,13 +29,13 @@ def main(_: Sequence[str]) -> None:
         print(f"{name}: accuracy {model.evaluate(*_half(test, first), verbose=0)[1]:.3f}")
 
     backbone = digits.backbone()
-    stage("Pretrained", tf_fused_bn.fuse(digits.classifier(backbone, 5)), 0, 3e-3)
+    stage("Pretrained", digits.classifier(backbone, 5), 0, 3e-3)
 
     backbone.trainable = False
-    model = tf_fused_bn.fuse(digits.classifier(backbone, 5))
+    model = digits.classifier(backbone, 5)
     stage("New head on the frozen backbone", model, 5, 3e-2)
 
-    backbone.trainable = True  # The fused model follows.
+    backbone.trainable = True
     stage("Unfrozen", model, 5, 1e-3)
 
 

@@ -23,9 +23,10 @@ _BATCH = 32  # Of both workers together.
 
 def _work() -> None:
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    tf_fused_bn.enable()
     train, test = digits.load()
     with strategy.scope():
-        model = tf_fused_bn.fuse(digits.classifier(digits.backbone(synchronized=True)))
+        model = digits.classifier(digits.backbone(synchronized=True))
         optimizer = tf.keras.optimizers.Adam(
             tf.keras.optimizers.schedules.CosineDecay(3e-3, _STEPS.value)
         )

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Several processes share the GPU.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -12,6 +13,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def seeded_weights():
-    # The GPU tests run where there is no TensorFlow.
+    # The tests of the C API run where there is no TensorFlow.
     if tf := sys.modules.get("tensorflow"):
+        tf.config.experimental.enable_tensor_float_32_execution(False)
         tf.keras.utils.set_random_seed(0)

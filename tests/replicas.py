@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fused_bn
-from tests.support import assert_close, random_inputs
+from tests.support import assert_close, fusions, live_ops, random_inputs
 from tf_fused_bn._keras import keras
 
 
@@ -59,20 +59,33 @@ def check_all(strategy):
 
 
 def check_fit(strategy):
-    def build():
+    def build(synchronized=True):
         keras.utils.set_random_seed(0)
-        norm = keras.layers.BatchNormalization(synchronized=True, momentum=0.5)
+        norm = keras.layers.BatchNormalization(synchronized=synchronized, momentum=0.5)
         model = keras.Sequential(
             [keras.Input((3,)), keras.layers.Dense(4), norm, keras.layers.ReLU()]
         )
         model.compile("sgd", "mse")
         return model
 
-    x = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
-    single = build()
-    with strategy.scope():
-        distributed = build()
-    for model in (single, tf_fused_bn.fuse(distributed)):
+    def fit(model):
+        x = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
         model.fit(x, np.ones((16, 4)), batch_size=8, epochs=2, shuffle=False, verbose=0)
-    for a, b in zip(distributed.get_weights(), single.get_weights(), strict=True):
-        assert_close(a, b, 1e-5, 1)
+        return model.get_weights()
+
+    wanted = fit(build())
+    with strategy.scope():
+        to_fuse, synchronized, local, stock_local = map(build, (True, True, False, False))
+    pairs = [(fit(tf_fused_bn.fuse(to_fuse)), wanted)]
+    wanted_local = fit(stock_local)
+    with tf_fused_bn.enable():
+        pairs += [(fit(synchronized), wanted), (fit(local), wanted_local)]
+        for model, op_type in ((synchronized, "ExNormalize"), (local, "Ex")):
+            run = tf.function(lambda m: strategy.run(m, [tf.ones([4, 3])], {"training": True}))
+            graph = run.get_concrete_function(model).graph
+            ours = [op for op in live_ops(graph) if op.type == f"FusedBatchNorm{op_type}"]
+            assert fusions(graph) == ["relu"] * 2 and len({op.device for op in ours}) == 2
+            assert all(op.get_attr("shares_device") for op in ours)
+    for found, right in pairs:
+        for a, b in zip(found, right, strict=True):
+            assert_close(a, b, 1e-5, 1)

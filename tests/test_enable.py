@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import re
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -286,11 +287,8 @@ def test_a_reader_that_comes_after_the_gradient():
     def function(layer, x):
         with tf.GradientTape() as tape:
             values = layer.values(x)
-        return (
-            tape.gradient(values[-1], layer.trainable_weights),
-            values,
-            tf.gradients(values[-1], values[1]),
-        )
+            loss = tf.sin(values[-1])
+        return tape.gradient(loss, layer.trainable_weights), values, tf.gradients(loss, values[1])
 
     compare(function)
 
@@ -484,7 +482,7 @@ def test_the_log(caplog):
         "predict: fused 5 of 5 batch norms: 2 bias + norm, 2 bias + norm + add + relu, "
         "1 bias + norm + relu."
     )
-    assert "a0_relu/Relu apart from" in left and "a0_bn: something else reads the value" in left
+    assert re.match(r"Left \S*a0_relu\S* apart from \S*a0_bn\S*: something else reads the", left)
 
 
 def test_graphs_are_freed():

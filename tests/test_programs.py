@@ -9,6 +9,7 @@ import pytest
 
 from tests.models import residual_network
 from tests.support import ROOT, run_python
+from tf_fused_bn._cli import model_report
 
 
 def run_module(*arguments, status=0, **environment):
@@ -26,8 +27,9 @@ def numbers_after(pattern, text):
 
 def test_demo(tmp_path):
     printed = run_module("examples.demo", "--epochs=1", f"--output={tmp_path}")
-    stock, fused = numbers_after(r"\n(?:stock|fused)", printed)
+    stock, fused = numbers_after(r"\n(?:stock|enabled)", printed)
     assert fused > 0.75 and abs(stock - fused) < 0.05
+    assert len(printed.partition("accuracy  step, ms")[2].split("reloading")[0].splitlines()) == 5
     assert (tmp_path / "loss.png").stat().st_size and "same results after reloading" in printed
 
 
@@ -48,20 +50,66 @@ def test_benchmarks_need_a_device():
 def test_self_test_and_log():
     printed = run_module("tf_fused_bn", FUSED_BN_LOG="1")
     assert "built against" in printed and "CPU:0 auto float16 XLA: ok" in printed
+    assert "model.fit with the layer: ok" in printed and "enable(), XLA: ok" in printed
     assert "forward training [324, 24, 1] float32 add+relu: chose cpu" in printed
 
 
 def test_self_test_can_fail():
-    assert "FAILED: " in run_module("tf_fused_bn", status=1, FUSED_BN_CPU_TARGET="z80")
+    printed = run_module(
+        "tf_fused_bn", status=1, FUSED_BN_CPU_TARGET="z80", CUDA_VISIBLE_DEVICES=""
+    )
+    assert "eager: FAILED" in printed and "the layer: FAILED" in printed
+    assert "enable(): FAILED" in printed
+
+
+def test_help():
+    assert "--input_shape" in run_module("tf_fused_bn", "--help")
 
 
 def test_model_report(tmp_path):
-    residual_network().save(tmp_path / "m.keras")
-    printed = run_module("tf_fused_bn", tmp_path / "m.keras", "--steps=2")
-    assert "Fused 5 of 5" in printed and len(numbers_after(r"\n(?:before|after)", printed)) == 2
-    (tmp_path / "m.keras").write_text("not a model")
-    printed = run_module("tf_fused_bn", tmp_path / "m.keras", status=1)
-    assert "cannot be loaded" in printed and "Traceback" not in printed
+    (tmp_path / "my_layers.py").write_text(
+        "import keras\n"
+        "@keras.saving.register_keras_serializable()\n"
+        "class Norm(keras.layers.BatchNormalization): pass\n"
+    )
+    run_python(
+        """
+        import sys, keras, my_layers
+        layers = [keras.Input((None, None, 3)), my_layers.Norm(), keras.layers.ReLU()]
+        keras.Sequential(layers).save(sys.argv[1])
+    """,
+        path := tmp_path / "m.keras",
+        PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]),
+    )
+    arguments = "--steps=2", "--import=my_layers", "--input_shape=5,4,3", "--batch_size=3"
+    search = os.pathsep.join([str(tmp_path), *sys.path])
+    printed = run_module("tf_fused_bn", path, *arguments, PYTHONPATH=search)
+    assert "fused 1 of 1 batch norms: 1 norm + relu" in printed
+    assert len(numbers_after(r"\n(?:before|after)", printed)) == 2
+    printed = run_module("tf_fused_bn", path, status=1)
+    assert "--import=MODULE" in printed and "Traceback" not in printed
+
+
+@pytest.mark.parametrize("text", ["6,6,3", "6x6x3", " (6, 6, 3,) ", "[6,6,3]"])
+def test_input_shapes(text):
+    assert model_report.parse_shape(text) == [6, 6, 3]
+
+
+@pytest.mark.parametrize(
+    "shapes, modules, message",
+    [
+        (["None,6,3"], [], "give sizes without the batch"),
+        (["0"], [], "give sizes without the batch"),
+        (["6,6,4"], [], "give one that fits it"),
+        (["6,6,3"] * 2, [], "one for each of the 1 inputs"),
+        ([], ["no_such_module"], "--import is 'no_such_module'"),
+    ],
+)
+def test_model_report_refuses(shapes, modules, message, tmp_path):
+    residual_network().save(path := str(tmp_path / "m.keras"))
+    with pytest.raises(model_report.Failure, match=message):
+        parsed = list(map(model_report.parse_shape, shapes))
+        model_report._measure(model_report.Request(path, 2, 1, parsed, modules), False)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])

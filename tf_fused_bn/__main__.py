@@ -1,7 +1,7 @@
-"""Says what this installation has and tests it, or measures what `fuse` does for a model.
+"""Says what this installation has and tests it, or measures what `enable()` does for a model.
 
 python -m tf_fused_bn
-python -m tf_fused_bn model.keras [--batch_size=32] [--steps=10]
+python -m tf_fused_bn model.keras [--batch_size=32] [--input_shape=224,224,3] [--import=my.layers]
 """
 
 import sys
@@ -13,6 +13,12 @@ from tf_fused_bn._cli import model_report, self_test
 
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "Of the measured training step.", 1)
 _STEPS = flags.DEFINE_integer("steps", 10, "How many steps to time.", 1)
+_SHAPES = flags.DEFINE_multi_string(
+    "input_shape", [], "Of one sample, where the model leaves it open. Give one for each input."
+)
+_MODULES = flags.DEFINE_multi_string(
+    "import", [], "A module that registers the model's custom layers. May be repeated."
+)
 
 
 def _main(argv: Sequence[str]) -> int:
@@ -22,7 +28,10 @@ def _main(argv: Sequence[str]) -> int:
         self_test.describe()
         return 0 if self_test.run() else 1
     try:
-        model_report.report(argv[1], _BATCH_SIZE.value, _STEPS.value)
+        shapes = [model_report.parse_shape(text) for text in _SHAPES.value]
+        model_report.report(
+            model_report.Request(argv[1], _BATCH_SIZE.value, _STEPS.value, shapes, _MODULES.value)
+        )
     except model_report.Failure as failure:
         print(failure, file=sys.stderr)
         return 1
@@ -30,4 +39,7 @@ def _main(argv: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
-    app.run(_main)
+    if {"-h", "--help"} & set(sys.argv[1:]):  # absl would exit with 1.
+        print(__doc__, flags.FLAGS.main_module_help(), sep="")
+    else:
+        app.run(_main)

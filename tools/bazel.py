@@ -45,6 +45,14 @@ def _find_bazel(environment: dict[str, str]) -> list[str]:
     return [str(prefix / "bin/bazel-real"), f"--output_user_root={prefix}/share/bazel"]
 
 
+def _use_our_compiler(environment: dict[str, str]) -> list[str]:
+    """Returns Bazel's flags for it. Its libraries load wherever TensorFlow's do."""
+    folder = locate.compiler()
+    environment["CC"] = str(folder / "gcc")
+    environment["PATH"] = os.pathsep.join([str(folder), environment["PATH"]])
+    return ["--config=our_compiler"]
+
+
 def run(command: str, arguments: Sequence[str]) -> int:
     """Runs one Bazel command against this interpreter's TensorFlow; returns its exit status."""
     tensorflow = tensorflow_distribution()
@@ -58,6 +66,8 @@ def run(command: str, arguments: Sequence[str]) -> int:
     if not sys.stderr.isatty():
         bazel.append("--batch")  # A server would keep the caller's pipes open.
     config = ["--config=cpu_only"] if cpu_only() else []
+    if "CC" not in environment:
+        config += _use_our_compiler(environment)
     return subprocess.run(
         [*bazel, command, *config, *arguments], cwd=ROOT, env=environment
     ).returncode

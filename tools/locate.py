@@ -49,6 +49,12 @@ async def _install(specs: list[str], prefix: Path) -> None:
     await rattler.install(records, prefix, show_progress=False)
 
 
+def compiler() -> Path:
+    """The folder of a GCC that nvcc takes, whose output asks for no more than glibc 2.28."""
+    system = "linux-64" if platform.machine() == "x86_64" else "linux-aarch64"
+    return provision("compiler", "gxx 12.*", "binutils", f"sysroot_{system} 2.28.*") / "bin"
+
+
 def cuda_archs() -> list[int]:
     """The compute capabilities to compile for: as asked, or else this machine's."""
     asked = os.environ.get("FUSED_BN_CUDA_ARCHS", "")

@@ -91,10 +91,10 @@ struct NormalTail {  // Within 1.5e-7 of its value.
 };
 
 template <>
-struct NormalTail<true> {  // Within 3.6e-5, a fourteenth of float16's rounding.
-  static constexpr float kRate = 0.38F;
-  static constexpr std::array<float, 5> Terms() {
-    return {-0.0899261986F, 0.188871776F, 0.0919833194F, 0.157828355F, 0.151225257F};
+struct NormalTail<true> {  // Within 4.7e-6, which the float32 dscale and doffset need.
+  static constexpr float kRate = 0.31F;
+  static constexpr std::array<float, 6> Terms() {
+    return {-0.0739291975F, 0.180450508F, 0.0157445348F, 0.133429874F, 0.120441254F, 0.123860704F};
   }
 };
 

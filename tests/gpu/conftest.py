@@ -1,4 +1,6 @@
-"""These tests go through the C API and the XLA handlers, and need no TensorFlow."""
+"""These tests skip without a GPU. With FUSED_BN_REQUIRE_GPU=1 they fail instead."""
+
+import os
 
 import pytest
 
@@ -6,11 +8,18 @@ from benchbn import capi
 from benchbn.memory import Device
 
 
+def lacks_gpu(reason):
+    if os.environ.get("FUSED_BN_REQUIRE_GPU", "0") not in ("", "0"):
+        pytest.fail(f"FUSED_BN_REQUIRE_GPU is set, but {reason}")
+    pytest.skip(reason)
+
+
 def open_device(backend):
     try:
         return Device(backend)
-    except capi.Declined as reason:
-        pytest.skip(str(reason))
+    except capi.Declined as declined:
+        reason = str(declined)
+    lacks_gpu(reason)
 
 
 @pytest.fixture(params=["cuda", "cudnn"])
@@ -21,3 +30,11 @@ def gpu(request):
 @pytest.fixture
 def cuda():
     return open_device("cuda")
+
+
+@pytest.fixture
+def tensorflow_gpu():
+    import tensorflow as tf
+
+    if not tf.config.list_physical_devices("GPU"):
+        lacks_gpu("TensorFlow sees no GPU")

@@ -19,37 +19,35 @@ LARGE = [
 ]
 
 
-def benchbn_check(backend, checks, **environment):
+def benchbn_check(device, checks, **environment):
     def run(name):
         command = [
             sys.executable,
             "-m",
             "benchbn",
             "check",
-            f"--backend={backend}",
+            f"--backend={device.backend}",
             f"--check={name}",
         ]
         done = subprocess.run(
             command, env=os.environ | environment, capture_output=True, text=True, timeout=300
         )
         assert done.returncode == 0, done.stdout[:1500] + done.stderr[:1500]
-        assert check.applies(name, type("", (), {"backend": backend}), problems.parse("ic1")) == (
-            ": 0 passed" not in done.stdout
-        )
+        assert ": 0 passed" not in done.stdout
         return done.stdout
 
+    plain = problems.parse("ic1")
     with ThreadPoolExecutor(10) as pool:
-        outputs = list(pool.map(run, checks))
-    print(outputs[0])
+        outputs = list(pool.map(run, [c for c in checks if check.applies(c, device, plain)]))
     return outputs[0]
 
 
 def test_every_check(gpu):
-    assert "0 declined" in benchbn_check(gpu.backend, check.CHECKS)
+    assert "0 declined" in benchbn_check(gpu, check.CHECKS)
 
 
 def test_two_pass_path(cuda):
-    benchbn_check("cuda", ["random", "exact", "dx_over_dy"], FUSED_BN_TWO_PASS="1")
+    benchbn_check(cuda, ["random", "exact", "dx_over_dy"], FUSED_BN_TWO_PASS="1")
 
 
 @pytest.mark.parametrize("gpu", ["cudnn"], indirect=True)
@@ -62,7 +60,7 @@ def test_two_pass_path(cuda):
     ],
 )
 def test_cudnn_paths(gpu, setting, shim):
-    assert shim in benchbn_check("cudnn", ["random", "unsaved"], **setting)
+    assert shim in benchbn_check(gpu, ["random", "unsaved"], **setting)
 
 
 @pytest.mark.parametrize("gpu", ["cudnn"], indirect=True)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchbn import capi, problems
-from benchbn.reference import Reference
+from benchbn.reference import Reference, activate
 from benchbn.step import Step, Usage
 
 TOLERANCE = {"f16": 2.0**-11, "bf16": 2.0**-8, "f32": 1e-5, "f64": 1e-12}
@@ -109,7 +109,9 @@ def test_small_epsilon(gpu, dtype, layout):
 @layouts
 @dtypes
 @pytest.mark.parametrize(
-    "fusion", ["none", "relu", "add,relu", "add,relu6", "silu", "add,hard_silu"]
+    "fusion",
+    ["none", "relu", "add,relu", "add,relu6", "silu", "add,hard_silu"]
+    + ["gelu", "add,gelu_tanh", "add_after,mish", "add,elu"],
 )
 @pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
 def test_bad_values(gpu, bad, fusion, dtype, layout):
@@ -173,3 +175,16 @@ def test_past_two_to_the_31_elements(cuda, layout, elements):
             np.testing.assert_allclose(by_fours(name)[end, end].get(), wanted, atol=1e-3)
     step.buffers.clear()
     cuda.xp.get_default_memory_pool().free_all_blocks()
+
+
+@layouts
+@dtypes
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "mish", "elu"])
+def test_extreme_inputs_of_activations(cuda, activation, dtype, layout):
+    sizes = np.concatenate([np.geomspace(1e-3, 6e4, 255), [0]])
+    x = np.concatenate([sizes, -sizes])[:, None]
+    given = dict(mean=0, variance=1, offset=0, dy=1)
+    _, found = results(prepared(cuda, layout, x, f"{dtype},{activation},inference,eps0", **given))
+    value, slope = activate(np, activation, found["x"])
+    np.testing.assert_allclose(found["y"], value, 1.1 * TOLERANCE[dtype], 1e-7)
+    np.testing.assert_allclose(found["dx"], slope, 1.1 * TOLERANCE[dtype], 3e-6)

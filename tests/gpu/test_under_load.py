@@ -11,6 +11,8 @@ PROBLEMS = [
     "mb16ic2048ih7,bf16,relu",
     "mb32ic48ih14,f32,nchw,add,relu",
     "mb16ic17ih15,f32,add,relu",
+    "mb32ic128ih28,f16,add,gelu",
+    "mb32ic64ih28,bf16,add_after,mish",
 ]
 
 

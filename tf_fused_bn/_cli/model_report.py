@@ -1,7 +1,12 @@
 """What `python -m tf_fused_bn model.keras` prints."""
 
+import dataclasses
+import importlib
+import logging
 import multiprocessing
+import re
 import statistics
+import sys
 import time
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
@@ -9,43 +14,91 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._keras import keras
-from tf_fused_bn._rewrite.fusing import Fusion
+from tf_fused_bn._keras import keras, supports_xla, symbolic_inputs
+from tf_fused_bn._trace import enable
 
 
 class Failure(Exception):
     """Its message is for the user."""
 
 
-def _load(path: str) -> Any:
+@dataclasses.dataclass
+class Request:
+    path: str
+    batch_size: int
+    steps: int
+    shapes: list[list[int]]
+    modules: list[str]
+
+
+def parse_shape(text: str) -> list[int]:
+    sizes = re.split(r"\s*[,xX×]\s*", text.strip("()[], "))
+    if not all(size.isascii() and size.isdigit() and int(size) > 0 for size in sizes):
+        raise Failure(f"--input_shape is {text!r}: give sizes without the batch, as in 224,224,3.")
+    return list(map(int, sizes))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
+
+
+def _load(request: Request) -> Any:
+    for name in request.modules:
+        try:
+            importlib.import_module(name)
+        except (ImportError, ValueError, TypeError) as error:
+            raise Failure(
+                f"--import is {name!r}, which fails: {error}. Give a module's name, as in my.layers."
+            ) from None
     try:
-        return keras.models.load_model(path, compile=False)
+        return keras.models.load_model(request.path, compile=False)
     except (OSError, TypeError, ValueError, KeyError) as error:
-        reason = str(error).partition("\n")[0][:300]
         raise Failure(
-            f"{path} cannot be loaded: {reason}\nGive a .keras file of stock or tf_fused_bn layers."
+            f"{request.path} cannot be loaded: {_first_line(error)}\nGive a .keras file, and "
+            "--import=MODULE for each module that registers its custom layers."
         ) from None
 
 
-def _batch_for(model: Any, size: int) -> Any:
-    def make(symbol: Any) -> tf.Tensor:
-        shape, dtype = [size, *symbol.shape[1:]], tf.as_dtype(symbol.dtype)
-        if None in shape:
-            raise Failure(
-                f"The input {symbol.name} has the shape {tuple(symbol.shape)}: to measure it, "
-                "save the model with all sizes but the batch's fixed."
-            )
-        return (
-            tf.cast(tf.random.normal(shape), dtype) if dtype.is_floating else tf.ones(shape, dtype)
-        )
-
-    inputs = getattr(model, "_inputs_struct", getattr(model, "inputs", None))
+def _sample_specs(model: Any, shapes: list[list[int]]) -> Any:
+    inputs = symbolic_inputs(model)
     if inputs is None:
+        if not shapes:
+            raise Failure(f"{model.name} has no Input: give --input_shape, as in 224,224,3.")
+        specs = [tf.TensorSpec(shape) for shape in shapes]
+        return specs if len(specs) > 1 else specs[0]
+    symbols = tf.nest.flatten(inputs)
+    if shapes and len(shapes) != len(symbols):
         raise Failure(
-            f"{model.name} has no Input to make a batch from: to measure it, wrap it in a "
-            "functional model."
+            f"Got {len(shapes)} of --input_shape: give one for each of the {len(symbols)} inputs."
         )
-    return tf.nest.map_structure(make, inputs)
+    specs = []
+    for symbol, given in zip(symbols, shapes or [None] * len(symbols), strict=True):
+        own = tf.TensorShape(symbol.shape[1:])
+        if not (own.is_compatible_with(given) if given else own.is_fully_defined()):
+            raise Failure(
+                f"The input {symbol.name} has the shape {own}, and --input_shape is {given}: give "
+                "one that fits it, without the batch."
+            )
+        specs.append(tf.TensorSpec(given or own, symbol.dtype))
+    return tf.nest.pack_sequence_as(inputs, specs)
+
+
+def _batch_for(model: Any, request: Request) -> Any:
+    def make(spec: tf.TensorSpec) -> tf.Tensor:
+        shape = [request.batch_size, *spec.shape]
+        if spec.dtype.is_floating:
+            return tf.cast(tf.random.normal(shape), spec.dtype)
+        return tf.ones(shape, spec.dtype)
+
+    return tf.nest.map_structure(make, _sample_specs(model, request.shapes))
+
+
+def _enable_aloud() -> None:
+    log = logging.getLogger("tf_fused_bn")
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    enable()
 
 
 def _host_peak_bytes() -> int:
@@ -53,17 +106,22 @@ def _host_peak_bytes() -> int:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def _measure(path: str, fused: bool, batch_size: int, steps: int) -> tuple[str, float, int]:
+def _measure(request: Request, is_enabled: bool) -> tuple[str, float, int]:
     """Where it ran, seconds per step, and peak bytes."""
-    model, on_gpu = _load(path), bool(tf.config.list_physical_devices("GPU"))
-    if fused:
-        fusion = Fusion(model, [])
-        model = fusion.run(model)
-        print(fusion.report(), flush=True)
-    batch = _batch_for(model, batch_size)
+    model, on_gpu = _load(request), bool(tf.config.list_physical_devices("GPU"))
+    batch = _batch_for(model, request)
+    try:
+        model(batch)
+    except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
+        raise Failure(
+            f"{model.name} does not take the batch: {_first_line(error)} Check --input_shape."
+        ) from None
+    if is_enabled:
+        _enable_aloud()
+    compiles = on_gpu and supports_xla(model)  # As model.fit decides.
 
-    @tf.function(jit_compile=on_gpu)  # As model.fit does.
-    def step(inputs: Any) -> tf.Tensor:
+    @tf.function(jit_compile=compiles)
+    def training_step(inputs: Any) -> tf.Tensor:
         with tf.GradientTape() as tape:
             outputs = tf.nest.flatten(model(inputs, training=True))
             loss = sum(tf.reduce_mean(tf.cast(output, tf.float32) ** 2) for output in outputs)
@@ -74,24 +132,25 @@ def _measure(path: str, fused: bool, batch_size: int, steps: int) -> tuple[str, 
         return loss
 
     times = []
-    for _ in range(steps + 1):
+    for _ in range(request.steps + 1):
         start = time.perf_counter()
-        step(batch).numpy()
+        training_step(batch).numpy()
         times.append(time.perf_counter() - start)
     peak = tf.config.experimental.get_memory_info("GPU:0")["peak"] if on_gpu else _host_peak_bytes()
-    where = "the GPU under XLA" if on_gpu else "the CPU; memory is the process's"
-    return where, statistics.median(times[1:]), peak
+    where = "the GPU" if on_gpu else "the CPU, where memory is the process's"
+    return where + (", under XLA" if compiles else ""), statistics.median(times[1:]), peak
 
 
-def report(path: str, batch_size: int, steps: int) -> None:
+def report(request: Request) -> None:
+    path, batch_size = request.path, request.batch_size
     if not Path(path).is_file():
         raise Failure(f"{path} is not a file: give the path of a .keras model.")
     results = []
-    for fused in (True, False):
+    for is_enabled in (True, False):
         # A process each, so that neither inherits the other's peak.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
-                results.append(process.submit(_measure, path, fused, batch_size, steps).result())
+                results.append(process.submit(_measure, request, is_enabled).result())
             except (BrokenExecutor, tf.errors.ResourceExhaustedError):
                 raise Failure(
                     f"--batch_size is {batch_size}, and the step ran out of memory or was "

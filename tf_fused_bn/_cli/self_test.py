@@ -1,13 +1,15 @@
 """What `python -m tf_fused_bn` prints and checks."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 import tf_fused_bn
-from tf_fused_bn._keras import Layer
+from tf_fused_bn._keras import Layer, keras
 from tf_fused_bn._ops import library
 from tf_fused_bn._ops.library import BUILD_INFO
 
@@ -71,6 +73,34 @@ def _fault(device: str, backend: str, dtype: str, compiles: bool) -> str | None:
     return None if error <= _TOLERANCE[dtype] else f"errs by {error:.2g}"
 
 
+def _trained_weights(variant: str, compiles: bool) -> list[Any]:
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    norm = [layers.BatchNormalization(), layers.ReLU()]
+    if variant == "the layer":
+        norm = [tf_fused_bn.FusedBatchNormalization(activation="relu")]
+    model = keras.Sequential([keras.Input((8,)), *norm])
+    model.compile(keras.optimizers.SGD(0.5), "mse", jit_compile=compiles)
+    x = np.random.default_rng(0).normal(size=(64, 8)).astype("float32")
+    with tf_fused_bn.enable() if variant == "enable()" else contextlib.nullcontext():
+        model.fit(x, abs(x), 16, shuffle=False, verbose=0)
+    return list(model.get_weights())
+
+
+def _training_fault(variant: str, compiles: bool) -> str | None:
+    try:
+        found = _trained_weights(variant, compiles)
+    except Exception as failure:  # Whatever this Keras raises.
+        return f"{type(failure).__name__}: {failure}"
+    error = np.abs(np.subtract(found, _trained_weights("stock", compiles))).max()
+    return None if error <= _TOLERANCE["float32"] else f"the weights differ by {error:.2g}"
+
+
+def _report(name: str, fault: str | None) -> bool:
+    print(f"{name}: {f'FAILED: {fault}' if fault else 'ok'}")
+    return fault is None
+
+
 def run() -> bool:
     """Returns whether all passed."""
     cases = [("CPU:0", "auto", compiles) for compiles in (False, True)]
@@ -80,10 +110,9 @@ def run() -> bool:
             cases.append((gpu.name, "cudnn", False))
     passed = True
     for (device, backend, compiles), dtype in itertools.product(cases, _TOLERANCE):
-        fault = _fault(device, backend, dtype, compiles)
-        passed &= fault is None
-        print(
-            f"{device} {backend} {dtype} {'XLA' if compiles else 'eager'}: "
-            f"{f'FAILED: {fault}' if fault else 'ok'}"
-        )
+        name = f"{device} {backend} {dtype} {'XLA' if compiles else 'eager'}"
+        passed &= _report(name, _fault(device, backend, dtype, compiles))
+    for variant, compiles in itertools.product(("the layer", "enable()"), (False, True)):
+        name = f"model.fit with {variant}{', XLA' if compiles else ''}"
+        passed &= _report(name, _training_fault(variant, compiles))
     return passed

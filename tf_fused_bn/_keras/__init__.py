@@ -32,3 +32,12 @@ def require_tensorflow() -> None:
             f"Keras' back end is {backend!r}, but tf_fused_bn needs TensorFlow: set "
             "KERAS_BACKEND=tensorflow before importing Keras."
         )
+
+
+def symbolic_inputs(model: Any) -> Any:
+    """In the structure that the model takes them in, or None if it has no Input."""
+    return getattr(model, "_inputs_struct", getattr(model, "inputs", None))
+
+
+def supports_xla(model: Any) -> bool:
+    return all(getattr(layer, "supports_jit", True) for layer in model._flatten_layers())

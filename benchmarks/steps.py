@@ -1,0 +1,99 @@
+"""Whole Keras steps, beside stock: `python -m benchmarks.steps cpu|gpu [PATTERN...]`.
+
+A PATTERN is a regular expression that picks rows by name. Each row has a process of its own.
+"""
+
+import multiprocessing
+import os
+import re
+import sys
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, wait
+
+import psutil
+from absl import app, flags
+
+from benchmarks import rows
+from benchmarks.rows import Row
+
+_VARIANTS = flags.DEFINE_list("variants", "stock,enable,fuse", "Ratios are to the first.")
+_JOBS = flags.DEFINE_integer(
+    "jobs", 1, "Rows that compile at once. While one is timed, the others are suspended.", 1
+)
+
+
+def _work(row: Row, device: str, variants: list[str], parent: Connection) -> None:
+    os.environ["TF_USE_LEGACY_KERAS"] = str(int(row.keras == "tf_keras"))
+    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import tensorflow as tf
+
+    from benchmarks import whole_step
+
+    if not tf.config.list_logical_devices(device.upper()):
+        sys.exit(f"TensorFlow sees no {device}.")
+    steps = {variant: whole_step.prepare(row, variant) for variant in variants}
+    parent.send("ready")
+    parent.recv()
+    parent.send(whole_step.measure(steps))
+
+
+def _measure_alone(worker: Connection, others: list[psutil.Process]) -> str:
+    for process in others:
+        process.suspend()
+    try:
+        worker.send("go")
+        results = worker.recv()
+    finally:
+        for process in others:
+            process.resume()
+    base = next(iter(results.values()))[0]
+    return "  ".join(
+        f"{name} {seconds * 1e3:.2f} ms {base / seconds:.2f}x"
+        + ("" if peak is None else f" {peak / 1e6:.0f} MB")
+        for name, (seconds, peak) in results.items()
+    )
+
+
+def run(device: str, chosen: Sequence[Row]) -> bool:
+    """Returns whether every row was timed."""
+    spawn, waiting, is_whole = multiprocessing.get_context("spawn"), list(chosen), True
+    running: dict[Connection, tuple[Row, multiprocessing.process.BaseProcess]] = {}
+    while waiting or running:
+        while waiting and len(running) < _JOBS.value:
+            row, (ours, theirs) = waiting.pop(0), spawn.Pipe()
+            started = spawn.Process(target=_work, args=(row, device, _VARIANTS.value, theirs))
+            started.start()
+            theirs.close()
+            running[ours] = row, started
+        worker = next(iter(running.keys() & wait(running)))
+        row, process = running.pop(worker)
+        try:
+            worker.recv()
+            others = [psutil.Process(other.pid) for _, other in running.values()]
+            print(f"{row!s:58}{_measure_alone(worker, others)}", flush=True)
+        except EOFError:
+            print(f"{row!s:58}failed", flush=True)
+            is_whole = False
+        process.kill()  # Freeing a large graph takes seconds.
+        process.join()
+    return is_whole
+
+
+def main(argv: Sequence[str]) -> int:
+    device, *patterns = argv[1:] or [""]
+    if device not in ("cpu", "gpu"):
+        raise app.UsageError(f"The device is {device!r}: name one, cpu or gpu.")
+    if unknown := set(_VARIANTS.value) - {"stock", "enable", "fuse"}:
+        raise app.UsageError(f"--variants has {min(unknown)!r}: use stock, enable or fuse.")
+    table = rows.GPU if device == "gpu" else rows.CPU
+    chosen = [row for row in table if re.search("|".join(patterns), str(row))]
+    if not chosen:
+        raise app.UsageError(f"No row matches {patterns}. They are {' '.join(map(str, table))}")
+    return 0 if run(device, chosen) else 1
+
+
+if __name__ == "__main__":
+    app.run(main)
