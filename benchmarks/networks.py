@@ -7,7 +7,7 @@ import tensorflow as tf
 keras, layers = tf.keras, tf.keras.layers
 
 
-class _Unit(layers.Layer):
+class Unit(layers.Layer):
     def __init__(self, width: int, size: int, stride: int = 1) -> None:
         super().__init__()
         self.convolution = layers.Conv2D(width, size, stride, "same", use_bias=False)
@@ -17,12 +17,12 @@ class _Unit(layers.Layer):
         return self.norm(self.convolution(x), training=training)
 
 
-class _Block(layers.Layer):
+class Block(layers.Layer):
     def __init__(self, width: int, stride: int, is_first: bool) -> None:
         super().__init__()
-        self.narrow, self.middle = _Unit(width, 1), _Unit(width, 3, stride)
-        self.widen = _Unit(4 * width, 1)
-        self.project = _Unit(4 * width, 1, stride) if is_first else None
+        self.narrow, self.middle = Unit(width, 1), Unit(width, 3, stride)
+        self.widen = Unit(4 * width, 1)
+        self.project = Unit(4 * width, 1, stride) if is_first else None
 
     def call(self, x: Any, training: bool = False) -> Any:
         shortcut = self.project(x, training=training) if self.project else x
@@ -33,9 +33,9 @@ class _Block(layers.Layer):
 
 def _resnet_in_custom_layers(side: int) -> Any:
     """ResNet-50 v1.5, as model libraries write it."""
-    stem = [_Unit(64, 7, 2), layers.ReLU(), layers.MaxPooling2D(3, 2, "same")]
+    stem = [Unit(64, 7, 2), layers.ReLU(), layers.MaxPooling2D(3, 2, "same")]
     blocks = [
-        _Block(width, stride if index == 0 else 1, index == 0)
+        Block(width, stride if index == 0 else 1, index == 0)
         for width, stride, depth in ((64, 1, 3), (128, 2, 4), (256, 2, 6), (512, 2, 3))
         for index in range(depth)
     ]
