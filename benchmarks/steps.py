@@ -35,6 +35,7 @@ def _work(row: Row, device: str, variants: list[str], parent: Connection) -> Non
     if not tf.config.list_logical_devices(device.upper()):
         sys.exit(f"TensorFlow sees no {device}.")
     steps = {variant: whole_step.prepare(row, variant) for variant in variants}
+    whole_step.warm_up(steps.values())
     parent.send("ready")
     parent.recv()
     parent.send(whole_step.measure(steps))

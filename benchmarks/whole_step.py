@@ -4,7 +4,8 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tensorflow as tf
@@ -16,11 +17,11 @@ from benchmarks.rows import Row
 keras = tf.keras
 Step = Callable[[], tf.Tensor]
 _ROUNDS = 5
-_ROUND_SECONDS = 0.1
+_ROUND_SECONDS = 0.2
 
 
 def prepare(row: Row, variant: str) -> Step:
-    """Traced, compiled and warm."""
+    """Traced, but not yet compiled."""
     keras.mixed_precision.set_global_policy(row.policy)
     keras.utils.set_random_seed(0)
     model = networks.build(row.network, row.side)
@@ -30,6 +31,8 @@ def prepare(row: Row, variant: str) -> Step:
     if variant == "fuse":
         model = tf_fused_bn.fuse(model)
     model.compile(keras.optimizers.SGD(1e-3, momentum=0.9), "sparse_categorical_crossentropy")
+    if row.work != "inference":
+        model.optimizer.build(model.trainable_weights)
 
     shape = row.batch, *model.input_shape[1:]
     images = tf.cast(
@@ -44,8 +47,13 @@ def prepare(row: Row, variant: str) -> Step:
         return model.train_step((images, labels))["loss"]
 
     with tf_fused_bn.enable() if variant == "enable" else contextlib.nullcontext():
-        seconds(lambda: step(*batch), 3)
+        step.get_concrete_function(*batch)
     return lambda: step(*batch)
+
+
+def warm_up(steps: Iterable[Step]) -> None:
+    with ThreadPoolExecutor() as pool:  # Compiling takes up to minutes each.
+        list(pool.map(lambda step: seconds(step, 3), steps))
 
 
 def seconds(step: Step, count: int) -> float:

@@ -312,3 +312,32 @@ def test_a_bias_on_another_axis_stays():
     bias = tf.constant([1.0, 2, 3, 4])
     types = check(lambda norm, x, z: norm(tf.nn.bias_add(x, bias)), "norm", axis=1)
     assert "BiasAdd" in types
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_nested_concatenations_are_joined_again_under_xla(compiles):
+    def function(norm, x, z):
+        whole = tf.concat([tf.concat([x[..., :1], z[..., :1]], 3), tf.sin(x[..., 2:])], -1)
+        return tf.nn.relu(norm(whole)), whole
+
+    assert ("XlaOptimizationBarrier" in check(function, "relu", compiles=compiles)) == compiles
+
+
+def test_second_order_through_joined_concatenations():
+    def penalty_gradient():
+        @tf.function(jit_compile=True)
+        def slope(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                whole = tf.concat([tf.concat([x, x * x], 1), tf.cos(x)], 1)
+                y = tf.sin(tf_fused_bn.fused_batch_norm(whole, None, None)[0])
+            return tape.gradient(y, x)
+
+        with tf.GradientTape() as outer:
+            outer.watch(x := tf.random.stateless_normal((9, 2), [1, 2]))
+            penalty = slope(x) ** 2
+        return outer.gradient(penalty, x)
+
+    wanted = penalty_gradient()
+    with tf_fused_bn.enable():
+        assert_close(penalty_gradient(), wanted, 2e-5)

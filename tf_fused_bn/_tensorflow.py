@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import imperative_grad, record, tape
@@ -103,12 +104,24 @@ def custom_gradient_code(op: tf.Operation) -> Any:
     return getattr(function, "__code__", None)
 
 
+def replace_input(op: tf.Operation, old: tf.Tensor, new: tf.Tensor) -> None:
+    for index, value in enumerate(list(op.inputs)):
+        if value is old:
+            op._update_input(index, new)
+
+
 def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
     """Points all readers of `old` at `new`."""
     for reader in old.consumers():
-        for index, value in enumerate(list(reader.inputs)):
-            if value is old:
-                reader._update_input(index, new)
+        replace_input(reader, old, new)
+
+
+def xla_barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The same values, all at one time, and new to XLA's optimizers."""
+    # The op has no gradient of its own. An IdentityN's is the right one.
+    graph = tf.compat.v1.get_default_graph()
+    with graph.gradient_override_map({"XlaOptimizationBarrier": "IdentityN"}):
+        return list(gen_xla_ops.xla_optimization_barrier(tensors))
 
 
 def hide_from_grappler(op: tf.Operation) -> None:

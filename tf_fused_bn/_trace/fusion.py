@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._trace import layout, patterns, report
+from tf_fused_bn._trace import concatenations, layout, patterns, report
 from tf_fused_bn._trace.chain import FORWARD_OPS, Chain, Claims
 
 _ATTRIBUTE = "_tf_fused_bn"  # Of the graph, so that both are freed together.
@@ -65,8 +65,7 @@ class Fusion:
     def close(self) -> None:
         graph = self._graph
         self._claims.returned = set(map(id, graph.outputs))
-        with graph.as_default():
-            self.match(lambda _: True)
+        self.match(lambda _: True)
         moved = {}
         for chain in self.chains:
             for name, new in chain.replacement.items():
@@ -99,5 +98,7 @@ def close(graph: Any) -> None:
     fusion = of(graph)
     discard(graph)
     if ours or fusion.left_stock:
-        fusion.close()
-        layout.keep_channels_last(graph)
+        with graph.as_default():
+            fusion.close()
+            concatenations.join_again(graph)
+            layout.keep_channels_last(graph)

@@ -8,13 +8,20 @@
 namespace fbn::cuda {
 
 // Calls function(the activation). Each common one gets a loop of its own, with no branch in it.
-template <class Function>
-FBN_DEVICE void WithLoopFor(const Problem& p, bool adds_after, const Function& function) {
+// The smooth ones are bound by arithmetic, and so need it, only where nothing is added.
+template <class T, bool kAdds, class Function>
+FBN_DEVICE void WithLoopFor(const Problem& p, const Function& function) {
+  const bool adds_after = kAdds && AddsAfter(p);
   if (!adds_after) {
     if (p.activation == FBN_ACTIVATION_RELU) return function(Relu());
     if (p.activation == FBN_ACTIVATION_NONE) return function(Identity());
     if (p.activation == FBN_ACTIVATION_RELU6) return function(Relu6());
     if (p.activation == FBN_ACTIVATION_SILU) return function(Silu());
+  }
+  if constexpr (!kAdds) {
+    if (p.activation == FBN_ACTIVATION_GELU) return function(Gelu<sizeof(T) == 2>());
+    if (p.activation == FBN_ACTIVATION_GELU_TANH) return function(GeluTanh());
+    if (p.activation == FBN_ACTIVATION_MISH) return function(Mish());
   }
   function(AnyActivation{p});
 }
@@ -56,7 +63,7 @@ struct RingForward {
   static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& t,
                                const Tile& tile, const Math& math, Items& ring) {
     uint8_t* mask = kAdds ? MaskIn(p, args.reserve) : nullptr;
-    WithLoopFor(p, kAdds && AddsAfter(p), [&](auto activation) {
+    WithLoopFor<typename Tile::T, kAdds>(p, [&](auto activation) {
       ring.SecondPass([&](int k, const auto& entry, const Item& side) {
         typename Math::Values y;
         const unsigned positive = math.Normalize(activation, entry.items[kX], kAdds, side, y);
@@ -112,7 +119,7 @@ struct RingBackward {
     } else if constexpr (kExtra == RingExtra::kSideInput) {
       run(AnyActivation{p});
     } else {
-      WithLoopFor(p, false, run);
+      WithLoopFor<typename Tile::T, false>(p, run);
     }
   }
 
