@@ -5,16 +5,37 @@ import pytest
 import tensorflow as tf
 
 import tf_fused_bn
+from benchmarks import networks
+from tests import families
 from tests.models import L, fused_layers
 from tests.support import assert_close
 from tf_fused_bn._keras import keras
+from tf_fused_bn._trace import patterns
+
+
+@pytest.mark.parametrize("name", families.APPLICATIONS)
+def test_enable_fuses_the_family_whole(name):
+    row = families.survey(families.application, name)
+    assert families.is_whole(row), row
+
+
+def test_a_resnet_in_custom_layers():
+    row = families.survey(lambda name: networks.build(name, 32), "custom")
+    assert families.is_whole(row) and (row["activations"], row["adds"], row["pools"]) == (49, 16, 1)
+
+
+@pytest.mark.parametrize("name, count", [("MobileNetV3Large", 31), ("EfficientNetB0", 33)])
+def test_the_survey_notices_a_missed_activation(name, count, monkeypatch):
+    monkeypatch.setattr(patterns, "PATTERNS", ())
+    model, _, spec = families.build(families.application, name, "float32")
+    assert families.activations_left_apart(model, spec) == (0, count)
 
 
 @pytest.mark.parametrize(
     "name",
     ["ResNet50", "ResNet50V2", "MobileNetV2", "EfficientNetB0", "DenseNet121", "InceptionV3"],
 )
-def test_fuses_whole(name):
+def test_fuse_absorbs_every_activation(name):
     """In float64, where no value falls on the other side of a kink."""
     size = 75 if name == "InceptionV3" else 32
     keras.mixed_precision.set_global_policy("float64")
