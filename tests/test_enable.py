@@ -197,7 +197,8 @@ def test_tensorflows_function(data_format, axis, is_training, factor):
             tape.watch(inputs)
             y, *running = tf.compat.v1.nn.fused_batch_norm(**inputs, **settings)
             loss = tf.sin(tf.nn.relu(y + x))
-        return loss, running, tape.gradient(loss, inputs)
+        # In inference on a GPU, TensorFlow leaves those two uninitialized.
+        return loss, running if is_training else [], tape.gradient(loss, inputs)
 
     compare(function, ["add+relu"])
 

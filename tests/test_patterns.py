@@ -341,3 +341,25 @@ def test_second_order_through_joined_concatenations():
     wanted = penalty_gradient()
     with tf_fused_bn.enable():
         assert_close(penalty_gradient(), wanted, 2e-5)
+
+
+@pytest.mark.parametrize("name", ["relu", "linear"])
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_bias_before_a_frozen_norm_does_not_keep_x(name, adds):
+    dense, norm = L.Dense(4, bias_initializer="ones"), L.BatchNormalization(trainable=False)
+    norm(dense(x := tf.random.normal((9, 3))))
+    norm.gamma.assign([1, -2, 3, 4])
+
+    def step():
+        with tf.GradientTape() as tape:
+            y = norm(dense(x), training=True)
+            loss = tf.sin(A.get(name)(y + tf.ones_like(y) if adds else y))
+        return tape.gradient(loss, dense.trainable_weights)
+
+    with tf_fused_bn.enable():
+        traced = tf.function(step).get_concrete_function()
+    for found, wanted in zip(traced(), step(), strict=True):
+        assert_close(found, wanted, 2e-5)
+    live = live_ops(traced.graph)
+    (forward,) = (op for op in live if op.type == "FusedBatchNormEx")
+    assert [op for op in forward.inputs[0].consumers() if op in live] == [forward]

@@ -1,7 +1,7 @@
 """Every use of TensorFlow's private API. A build is tied to one minor version, so it holds still."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -155,13 +155,23 @@ def is_recorded(tensors: Sequence[tf.Tensor]) -> bool:
     return bool(record.should_record_backprop(list(tensors)))
 
 
+def unwanted_gradients(op: Any) -> Collection[int]:
+    """In a gradient function: the inputs that the tape does not follow."""
+    return getattr(op, "skip_input_indices", None) or ()
+
+
 def record_op(op: tf.Operation, outputs: Sequence[tf.Tensor]) -> None:
     """Records a graph's op as the source of some of its outputs, in place of any earlier record."""
     if op.inputs and (gradient := ops.get_gradient_function(op)):
+        unwanted = {i for i, value in enumerate(op.inputs) if not is_recorded([value])}
 
         def backward(*incoming: tf.Tensor) -> Any:
-            with tf.name_scope(f"gradient_tape/{op.name}/"):
-                return tf.nest.flatten(gradient(op, *incoming))
+            op.skip_input_indices = unwanted  # As on the stand-in that a tape makes for an op.
+            try:
+                with tf.name_scope(f"gradient_tape/{op.name}/"):
+                    return tf.nest.flatten(gradient(op, *incoming))
+            finally:
+                op.skip_input_indices = None
 
         record.record_operation_backprop_only(op.type, list(outputs), list(op.inputs), backward)
 

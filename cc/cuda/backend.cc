@@ -133,7 +133,6 @@ class Call {
   Status Elementwise() const {
     const void* coefficients = p_.training ? workspace_.coefficients : nullptr;
     if (Pools(p_)) {
-      if (!kBackward && ResultRows(p_) == 0) return {};
       const Tiling tiling = PlanPooled(p_, kBackward, alignment_, device_);
       return LaunchTwoPass([&](auto path) {
         return path.Pooled(p_, args_, tiling, coefficients, device_.launches_early, stream_);
@@ -176,7 +175,7 @@ class CudaBackend final : public Backend {
 
   Status Forward(const Problem& p, const ForwardArgs& args, const Execution& on) const override {
     Call call(p, args, on);
-    if (!args.y && Elements(p) > 0) return call.SumsOnly(nullptr);
+    if (!args.y && Elements(p) > 0) return p.training ? call.SumsOnly(nullptr) : Status();
     return call.Whole(p.training, args.replica_moments, args.blend);
   }
 

@@ -104,7 +104,7 @@ def test_xla_runs_our_gpu_kernels():
         FUSED_BN_LOG="1",
     )
     assert (
-        re.search("backward training .* relu: chose cuda", printed) and "chose cpu" not in printed
+        re.search("backward training .* relu: .*chose cuda", printed) and "chose cpu" not in printed
     )
 
 
@@ -113,6 +113,7 @@ def test_synchronized_on_two_logical_gpus():
         import tensorflow as tf
         gpu = tf.config.list_physical_devices("GPU")[0]
         tf.config.set_logical_device_configuration(gpu, [tf.config.LogicalDeviceConfiguration(512)] * 2)
+        tf.config.experimental.enable_tensor_float_32_execution(False)
         from tests import replicas
         strategy = tf.distribute.MirroredStrategy(["GPU:0", "GPU:1"], tf.distribute.ReductionToOneDevice())
         replicas.check_all(strategy)

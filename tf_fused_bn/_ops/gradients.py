@@ -46,7 +46,7 @@ def _first_order(op: tf.Operation, dy: tf.Tensor, backward: Callable[..., Any]) 
 
 def _vector_gradients(op: tf.Operation, reads: Operands, attributes: Attributes) -> Operands:
     """With given statistics. They have an op of their own, which a graph prunes if none is used."""
-    dropped = getattr(op, "skip_input_indices", None) or ()  # As far as a tape knows.
+    dropped = _tensorflow.unwanted_gradients(op)
     wanted = {name for i, name in enumerate(operands.input_names(op)) if i not in dropped}
     if not wanted & {"scale", "offset", "mean", "variance"}:
         return {}

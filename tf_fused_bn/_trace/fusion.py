@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._trace import concatenations, layout, patterns, report
+from tf_fused_bn._trace import concatenations, frozen, layout, patterns, report
 from tf_fused_bn._trace.chain import FORWARD_OPS, Chain, Claims
 
 _ATTRIBUTE = "_tf_fused_bn"  # Of the graph, so that both are freed together.
@@ -101,4 +101,5 @@ def close(graph: Any) -> None:
         with graph.as_default():
             fusion.close()
             concatenations.join_again(graph)
+            frozen.sum_from_y(graph)
             layout.keep_channels_last(graph)
