@@ -58,10 +58,9 @@ def _vector_gradients(op: tf.Operation, reads: Operands, attributes: Attributes)
     if wanted & {"mean", "variance"}:
         inv_variance = tf.math.rsqrt(reads["variance"] + attributes["epsilon"])
         gain = reads["scale"] * inv_variance if operands.is_given(reads["scale"]) else inv_variance
-        found |= {
-            "mean": -gain * sums.doffset,
-            "variance": -0.5 * gain * inv_variance * sums.dscale,
-        }
+        found["mean"] = -gain * sums.doffset
+        if "variance" in wanted:
+            found["variance"] = -0.5 * gain * inv_variance * sums.dscale
     return found
 
 
