@@ -29,9 +29,9 @@ sanitize: $(VENV)/.demo
 neon: $(VENV)/.demo
 	$(RUN) tools.neon
 
-# The release wheel: Volta through Blackwell.
+# TENSORFLOW="2.20 2.21" builds for those versions instead.
 wheel: $(VENV)/.test
-	FUSED_BN_CUDA_ARCHS=all $(RUN) build --no-isolation
+	$(RUN) tools.release $(TENSORFLOW)
 
 $(VENV)/.%: requirements-%.txt
 	$(PYTHON) -m venv $(VENV)

@@ -8,7 +8,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 sys.path.insert(0, str(Path(__file__).parent))
-from tools import build_backend, install  # noqa: E402
+from tools import install, tensorflows  # noqa: E402
 
 
 class BuildWithBazel(build_py):
@@ -31,7 +31,7 @@ class BinaryDistribution(Distribution):
 
 
 setup(
-    install_requires=[build_backend.tensorflow_requirement(), "numpy", "absl-py", "wrapt"],
+    install_requires=[tensorflows.requirement(), "numpy", "absl-py", "wrapt"],
     cmdclass={"build_py": BuildWithBazel, "bdist_wheel": AnyPythonWheel},
     distclass=BinaryDistribution,
 )

@@ -1,9 +1,12 @@
 """The libraries as built, and the wheel that carries them."""
 
+import json
 import os
 import re
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
 from pathlib import Path
 
@@ -11,7 +14,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support import ROOT
-from tools import bazel, locate
+from tools import bazel, locate, release, tensorflows
 
 
 def output(*command, **options):
@@ -54,13 +57,14 @@ def test_wheel(wheel):
         needed = {
             name.partition(".")[0] for name in re.findall(r"Shared library: \[lib(.*)\]", dynamic)
         }
+        versions = re.findall(r"GLIBC_2\.(\d+)", output("readelf", "--version-info", library))
+        assert max(map(int, versions)) <= 28
         assert needed <= {
             "c",
             "m",
             "dl",
             "rt",
             "pthread",
-            "stdc++",
             "gcc_s",
             "fused_bn",
             "tensorflow_cc",
@@ -89,7 +93,9 @@ def test_wheel(wheel):
     ]
 
 
-@pytest.mark.skipif(bazel.cpu_only(), reason="a CPU-only build")
+@pytest.mark.skipif(
+    bazel.cpu_only() or max(locate.cuda_archs()) < 90, reason="descriptors came with Hopper"
+)
 def test_no_copy_has_an_odd_descriptor_register():
     """ptxas can emit this illegal instruction: see ZeroPerThread in cc/cuda/ring/async_memory.cuh."""
     tools = (
@@ -99,9 +105,38 @@ def test_no_copy_has_an_odd_descriptor_register():
     code = output(
         tools / "cuobjdump", "-sass", ROOT / "bazel-bin/cc/cuda/ring_half.pic.o", env=environment
     )
-    copies = re.findall(r"LDGSTS[^;]*", code)
-    assert copies or max(locate.cuda_archs()) < 80
-    assert not [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)]
+    registers = set(map(int, re.findall(r"LDGSTS[^;]*desc\[UR(\d+)\]", code)))
+    assert registers and not [number for number in registers if number % 2]
+
+
+@pytest.mark.parametrize("installer", ["pip", "pip --user"])
+@pytest.mark.parametrize(
+    "name, version, wanted",
+    [
+        ("tensorflow_cpu", "2.21.0", "['tensorflow-cpu==2.21.*']"),
+        ("tensorflow", "2.19.1", "supports TensorFlow 2.20 to 2.22"),
+    ],
+)
+def test_the_build_takes_the_installed_tensorflow(name, version, wanted, installer, tmp_path):
+    """In an environment that holds only TensorFlow's metadata, hidden as pip hides it."""
+    venv.create(tmp_path / "env", system_site_packages=installer != "pip")
+    python, environment = tmp_path / "env/bin/python", {**os.environ, "HOME": str(tmp_path)}
+    place = "getsitepackages()[0]" if installer == "pip" else "getusersitepackages()"
+    site = output(python, "-c", f"import site; print(site.{place})", env=environment).strip()
+    (info := Path(site) / f"{name}-{version}.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text(f"Name: {name.replace('_', '-')}\nVersion: {version}\n")
+    environment |= {"PYTHONNOUSERSITE": "1", "PYTHONPATH": sysconfig.get_path("purelib")}
+    code = "from tools.build_backend import *; print(get_requires_for_build_wheel())"
+    done = subprocess.run(
+        [python, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert wanted in done.stdout + done.stderr
+
+
+def test_the_release_covers_each_supported_tensorflow():
+    workflow = (ROOT / ".github/workflows/release.yml").read_text()
+    assert f"tensorflow: {json.dumps(tensorflows.SUPPORTED)}" in workflow
+    assert tuple(release._NEWEST_PYTHON) == tensorflows.SUPPORTED
 
 
 def test_a_cpu_only_build_warns_once_beside_a_gpu(monkeypatch):

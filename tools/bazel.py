@@ -1,6 +1,5 @@
 """Runs Bazel for this checkout: `python -m tools.bazel test //tests/cc/...`."""
 
-import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -8,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tools import locate
+from tools import locate, tensorflows
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -16,16 +15,6 @@ ROOT = Path(__file__).resolve().parent.parent
 def cpu_only() -> bool:
     """Whether a build without CUDA was asked for."""
     return os.environ.get("FUSED_BN_CPU_ONLY", "0") not in ("", "0")
-
-
-def tensorflow_distribution() -> importlib.metadata.Distribution:
-    """The installed TensorFlow, whichever of its packages supplied it."""
-    for name in ("tensorflow", "tensorflow-cpu", "tf-nightly"):
-        try:
-            return importlib.metadata.distribution(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    raise importlib.metadata.PackageNotFoundError("tensorflow: run `pip install tensorflow` first")
 
 
 def _is_version(bazel: str, version: str) -> bool:
@@ -55,7 +44,7 @@ def _use_our_compiler(environment: dict[str, str]) -> list[str]:
 
 def run(command: str, arguments: Sequence[str]) -> int:
     """Runs one Bazel command against this interpreter's TensorFlow; returns its exit status."""
-    tensorflow = tensorflow_distribution()
+    tensorflow = tensorflows.required()
     environment = dict(
         os.environ,
         FUSED_BN_PYTHON=sys.executable,

@@ -1,37 +1,40 @@
 """setuptools' build back end, with the TensorFlow to build against as a requirement."""
 
-import importlib.metadata
+import argparse
 import subprocess
 import sys
 from typing import Any
 
+import psutil
 from setuptools.build_meta import *  # noqa: F403
 
-from tools import bazel
-
-_SUPPORTED = "tensorflow>=2.20,<2.23"
-_VERSION_QUERY = "import importlib.metadata as m; print(m.version('tensorflow'))"
+from tools import tensorflows
 
 
-def _pin(name: str, version: str) -> str:
-    return f"{name}=={'.'.join(version.split('.')[:2])}.*"
-
-
-def tensorflow_requirement() -> str:
-    """The minor version that this build sees: the C++ ABI holds within one only."""
-    try:
-        found = bazel.tensorflow_distribution()
-    except importlib.metadata.PackageNotFoundError:
-        return _SUPPORTED
-    return _pin(found.name, found.version)
+def _target_python() -> str:
+    """That of the environment to install into. pip builds with it, and uv with one of its own."""
+    installer = psutil.Process().parent()
+    if installer is None or installer.name() != "uv":
+        return sys.executable
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--python", "-p", nargs=1, default=[])
+    parser.add_argument("--system", action="append_const", const="--system", default=[])
+    asked = parser.parse_known_args(installer.cmdline()[1:])[0]
+    command = [installer.exe(), "python", "find", *asked.python, *asked.system]
+    found = subprocess.check_output(
+        command, cwd=installer.cwd(), env=installer.environ(), text=True
+    )
+    return found.strip()
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
-    """pip hides the target environment from a build. Its TensorFlow should stay all the same."""
-    found = subprocess.run(
-        [sys.executable, "-I", "-c", _VERSION_QUERY], capture_output=True, text=True
-    )
-    return [_pin("tensorflow", found.stdout) if found.returncode == 0 else _SUPPORTED]
+    """An installer hides the target environment from a build. Its TensorFlow should stay."""
+    # -E undoes how pip hides it, and keeps the packages of `pip install --user`.
+    command = [_target_python(), "-E", tensorflows.__file__]
+    found = subprocess.run(command, capture_output=True, text=True)
+    if found.returncode:
+        sys.exit(found.stderr)
+    return [found.stdout.strip()]
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tools import bazel, locate
+from tools import bazel, locate, tensorflows
 
 _LIBRARIES = ("cc/libfused_bn.so", "cc/tf/libfused_bn_ops.so")
 
@@ -20,7 +20,7 @@ def build_into(package: Path) -> None:
         target.unlink(missing_ok=True)  # A running process may have the old file mapped.
         shutil.copyfile(bazel.ROOT / "bazel-bin" / library, target)
     info = {
-        "tensorflow": bazel.tensorflow_distribution().version,
+        "tensorflow": tensorflows.required().version,
         "cuda_archs": [] if bazel.cpu_only() else locate.cuda_archs(),
     }
     (package / "_build_info.json").write_text(json.dumps(info) + "\n")

@@ -7,7 +7,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tools import bazel, locate
+from tools import bazel, locate, tensorflows
 
 _SCRIPTS = Path(sysconfig.get_path("scripts"))
 Command = list[str | Path]
@@ -20,7 +20,7 @@ def _files(*patterns: str) -> list[Path]:
 
 def _clang_tidy() -> list[Command]:
     """For the C++ that a host compiler builds. nvcc's own warnings cover the kernels."""
-    tensorflow = Path(str(bazel.tensorflow_distribution().locate_file("tensorflow/include")))
+    tensorflow = Path(str(tensorflows.required().locate_file("tensorflow/include")))
     external = ("farmhash_archive/src", "highwayhash", "llvm-project/mlir/include")
     system = [tensorflow, *(tensorflow / "external" / name for name in external)]
     system += [Path(str(finder()["include"])) for finder in (locate.highway, locate.cuda)]
@@ -44,6 +44,7 @@ def main() -> None:
     buildifier = locate.provision("buildifier", "buildifier ==8.5.1") / "bin/buildifier"
     native = _files("*.h", "*.c", "*.cc", "*.cu", "*.cuh")
     starlark = [Path("BUILD"), Path("WORKSPACE"), *_files("BUILD", "*.BUILD", "*.bzl")]
+    workflows = Path(".github/workflows").glob("*.yml")
     commands: list[Command]
     if sys.argv[1:] == ["--fix"]:
         commands = [
@@ -66,6 +67,7 @@ def main() -> None:
                 "-warnings=-native-cc-info,-external-path",
                 *starlark,
             ],
+            [locate.provision("actionlint", "actionlint 1.7.*") / "bin/actionlint", *workflows],
             *_clang_tidy(),
         ]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -17,7 +17,8 @@ from pathlib import Path
 
 # Volta through Blackwell. Code for X.0 also runs on X.y.
 RELEASE_ARCHS = (70, 80, 90, 100, 120)
-_ARCH_WITHOUT_GPU = 80
+# The sources use nothing newer, so later GPUs share its PTX, which saves much compiling.
+_NEWEST_SOURCE_ARCH = 90
 
 
 def cache_directory() -> Path:
@@ -56,12 +57,12 @@ def compiler() -> Path:
 
 
 def cuda_archs() -> list[int]:
-    """The compute capabilities to compile for: as asked, or else this machine's."""
+    """The compute capabilities to compile for: as asked, or else this machine's, or else all."""
     asked = os.environ.get("FUSED_BN_CUDA_ARCHS", "")
     if asked == "all":
         return list(RELEASE_ARCHS)
     if not asked:
-        return _installed_archs() or [_ARCH_WITHOUT_GPU]
+        return _installed_archs() or list(RELEASE_ARCHS)
     archs = [part.strip().replace(".", "") for part in asked.split(",")]
     if not all(arch.isdigit() and int(arch) >= RELEASE_ARCHS[0] for arch in archs):
         sys.exit(
@@ -91,8 +92,9 @@ def cuda() -> dict[str, object]:
     if not (home / "bin/nvcc").exists() or not target.exists():
         sys.exit(f"FUSED_BN_CUDA_HOME is {home}, which holds no CUDA toolkit: unset or correct it.")
     archs = cuda_archs()
-    flags = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
-    flags.append(f"-gencode=arch=compute_{archs[-1]},code=compute_{archs[-1]}")
+    sources = [f"compute_{min(arch, _NEWEST_SOURCE_ARCH)}" for arch in archs]
+    flags = [f"-gencode=arch={s},code=sm_{arch}" for s, arch in zip(sources, archs, strict=True)]
+    flags.append(f"-gencode=arch={sources[-1]},code={sources[-1]}")
     return {
         "nvcc": str(home / "bin/nvcc"),
         "flags": [*flags, "-Wno-deprecated-gpu-targets"],
