@@ -1,6 +1,7 @@
 """The float64 reference in plain TensorFlow ops, and helpers around it."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fused_bn
+from tools import locate
 
 ROOT = Path(__file__).parent.parent
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
@@ -190,3 +192,14 @@ def run_python(code, *arguments, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def pip_installed(requirement):
+    """A folder that holds this package alone."""
+    folder = locate.cache_directory() / requirement.replace("==", "-")
+    if not folder.exists():
+        staging = folder.with_name(f"{folder.name}.{os.getpid()}")
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-cache-dir"]
+        subprocess.run([*pip, f"--target={staging}", requirement], check=True)
+        shutil.rmtree(staging) if folder.exists() else staging.rename(folder)
+    return folder

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchbn import capi
+from tests.support import pip_installed
 from tools import bazel, locate
 
 VERSIONS = {"8.9.7": "8.9.7.29", "9.10.2": "9.10.2.21"}
@@ -16,17 +17,10 @@ pytestmark = pytest.mark.skipif(bazel.cpu_only(), reason="a CPU-only build")
 
 
 def installed(version):
-    folder = locate.cache_directory() / f"cudnn-{version}"
-    if not folder.exists():
-        staging = folder.with_name(f"{folder.name}.{os.getpid()}")
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-cache-dir"]
-        subprocess.run(
-            [*pip, f"--target={staging}", f"nvidia-cudnn-cu12=={VERSIONS[version]}"], check=True
-        )
-        for library in staging.rglob("libcudnn_*"):
-            if "_ops" not in library.name and "_graph" not in library.name:
-                library.unlink()  # A gigabyte that only a GPU would use.
-        shutil.rmtree(staging) if folder.exists() else staging.rename(folder)
+    folder = pip_installed(f"nvidia-cudnn-cu12=={VERSIONS[version]}")
+    for library in folder.rglob("libcudnn_*"):
+        if "_ops" not in library.name and "_graph" not in library.name:
+            library.unlink(missing_ok=True)  # A gigabyte that only a GPU would use.
     return folder / "nvidia/cudnn"
 
 

@@ -1,4 +1,7 @@
+import contextlib
+
 import numpy as np
+import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
@@ -48,11 +51,16 @@ def test_saved_model_runs_and_fine_tunes_in_a_new_process(tmp_path):
     )
 
 
-def test_unfused_model_needs_tensorflow_alone_and_runs_in_litert(tmp_path):
-    fused = tf_fused_bn.fuse(randomize(residual_network()))
+@pytest.mark.parametrize("way", ["enable", "unfuse"])
+def test_an_export_needs_tensorflow_alone_and_runs_in_litert(way, tmp_path):
+    model = randomize(residual_network())
+    fused = tf_fused_bn.fuse(model)
     x = batch_for(fused, 1)
     np.save(tmp_path / "x.npy", x)
-    tf_fused_bn.unfuse(fused).export(tmp_path / "plain", verbose=False)
+    with tf_fused_bn.enable() if way == "enable" else contextlib.nullcontext():
+        model = model if way == "enable" else tf_fused_bn.unfuse(fused)
+        model.predict(x, verbose=0)
+        model.export(tmp_path / "plain", verbose=False)
     run_python(
         """
         import os, sys, numpy as np, tensorflow as tf
@@ -76,3 +84,17 @@ def test_unfused_model_needs_tensorflow_alone_and_runs_in_litert(tmp_path):
     )
     for name in ("served", "lite"):
         assert_close(np.load(tmp_path / f"{name}.npy"), fused(x), 1e-5)
+
+
+@pytest.mark.parametrize("way", ["enable", "fuse"])
+def test_onnx_holds_stock_ops(way, tmp_path):
+    import onnxruntime
+
+    model = randomize(residual_network())
+    wanted = model(x := batch_for(model))
+    model = tf_fused_bn.fuse(model) if way == "fuse" else model
+    with tf_fused_bn.enable() if way == "enable" else contextlib.nullcontext():
+        model.predict(x, verbose=0)
+        model.export(str(tmp_path / "m.onnx"), format="onnx", verbose=False)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"image": x})
+    assert_close(found, wanted, 1e-5)

@@ -1,4 +1,6 @@
-"""Files that release 0.1 wrote. Never write them again: add others."""
+"""Files that each release wrote. Never write them again: add others."""
+
+import pickle
 
 import numpy as np
 import pytest
@@ -10,34 +12,43 @@ from tensorflow.python.framework import op_def_registry
 import tf_fused_bn
 from tests.support import ROOT, assert_close
 
-STORED = ROOT / "tests/stored/0.1"
-RESULTS = np.load(STORED / "results.npz")
+STORED = ROOT / "tests/stored"
+pytestmark = pytest.mark.parametrize("release", ["0.1", "0.2"])
+PICKLES = {"0.1": STORED / "0.1-pickles", "0.2": STORED / "0.2"}
 
 
-def test_saved_model():
-    loaded = tf.saved_model.load(str(STORED / "saved_model"))
-    assert_close(loaded.serve(RESULTS["x"]), RESULTS["y"], 1e-5)
+@pytest.fixture
+def results(release):
+    return np.load(STORED / release / "results.npz")
 
 
-def test_keras_file_and_checkpoint():
-    model = tf.keras.models.load_model(STORED / "model.keras")
-    assert_close(model(RESULTS["x"]), RESULTS["y"], 1e-5)
-    assert_close(tf_fused_bn.unfuse(model)(RESULTS["x"]), RESULTS["y"], 1e-5)
-    assert_close(model(RESULTS["x"], training=True), RESULTS["training_y"], 1e-5)
+def test_saved_model(release, results):
+    loaded = tf.saved_model.load(str(STORED / release / "saved_model"))
+    assert_close(loaded.serve(tf.constant(results["x"])), results["y"], 1e-5)
+
+
+def test_keras_file_and_checkpoint(release, results):
+    model, x = tf.keras.models.load_model(STORED / release / "model.keras"), results["x"]
+    assert_close(model(x), results["y"], 1e-5)
+    assert_close(tf_fused_bn.unfuse(model)(x), results["y"], 1e-5)
+    assert_close(model(x, training=True), results["training_y"], 1e-5)
     model.set_weights([0 * weight for weight in model.get_weights()])
-    tf.train.Checkpoint(model).read(str(STORED / "checkpoint")).assert_existing_objects_matched()
-    assert_close(model(RESULTS["x"]), RESULTS["y"], 1e-5)
+    status = tf.train.Checkpoint(model).read(str(STORED / release / "checkpoint"))
+    status.assert_existing_objects_matched()
+    assert_close(model(x), results["y"], 1e-5)
 
 
-@pytest.mark.parametrize(
-    "old",
-    text_format.Parse((STORED / "ops.pbtxt").read_text(), op_def_pb2.OpList()).op,
-    ids=lambda op: op.name,
-)
-def test_ops_only_gain_attributes_with_defaults(old):
-    new = op_def_registry.get(old.name)
-    assert (new.input_arg, new.output_arg) == (old.input_arg, old.output_arg)
-    assert all(attribute in new.attr for attribute in old.attr)
-    assert all(
-        attribute in old.attr or attribute.HasField("default_value") for attribute in new.attr
-    )
+def test_pickles(release, results):
+    model = pickle.loads((PICKLES[release] / "model.pickle").read_bytes())
+    assert_close(model(results["x"]), results["y"], 1e-5)
+    names = pickle.loads((PICKLES[release] / "names.pickle").read_bytes())
+    assert names and names == {name: getattr(tf_fused_bn, name) for name in names}
+
+
+def test_ops_only_gain_attributes_with_defaults(release):
+    text = (STORED / release / "ops.pbtxt").read_text()
+    for old in text_format.Parse(text, op_def_pb2.OpList()).op:
+        new = op_def_registry.get(old.name)
+        assert (new.input_arg, new.output_arg) == (old.input_arg, old.output_arg)
+        assert all(attribute in new.attr for attribute in old.attr)
+        assert all(a in old.attr or a.HasField("default_value") for a in new.attr)
