@@ -4,10 +4,12 @@ import re
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from benchbn import capi, reference
 from tests import support
 from tf_fused_bn._ops import activations, library
+from tf_fused_bn._trace.patterns import formulas
 
 HEADER = (support.ROOT / "cc/include/fused_bn.h").read_text()
 NAMES = (support.ROOT / "cc/core/names.h").read_text()
@@ -32,6 +34,8 @@ def test_each_value_has_a_name(enum):
 def test_activations():
     names = words("fbn_activation")
     assert list(capi.ACTIVATIONS) == list(activations.FORMULAS) == names
+    # The pass knows leaky ReLU by its two slopes.
+    assert {"none", "leaky_relu", *formulas._known(tf.float32)[1]} == set(names)
     assert [name or "none" for name in support.ACTIVATIONS] == names
     values = {tuple(reference.activate(np, name, np.array([-1.0, 7]))[0]) for name in names}
     assert len(values) == len(names)
