@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Sequence
 
 import tensorflow as tf
-from absl import app
+from absl import app, logging
 
 import tf_fused_bn
 from benchmarks import whole_step
@@ -36,6 +36,7 @@ def _step(batch: int, dtype: tf.DType, compiles: bool, is_pooled: bool) -> whole
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     on_gpu = bool(tf.config.list_logical_devices("GPU"))
     batch, dtype = (128, tf.float16) if on_gpu else (16, tf.float32)
     print(

@@ -7,7 +7,7 @@ python -m tf_fused_bn model.keras [--batch_size=32] [--input_shape=224,224,3] [-
 import sys
 from collections.abc import Sequence
 
-from absl import app, flags
+from absl import app, flags, logging
 
 from tf_fused_bn._cli import model_report, self_test
 
@@ -22,6 +22,7 @@ _MODULES = flags.DEFINE_multi_string(
 
 
 def _main(argv: Sequence[str]) -> int:
+    logging.set_verbosity(logging.WARNING)
     if len(argv) > 2:
         raise app.UsageError(f"Got {len(argv) - 1} files: give one model, or none.", exitcode=2)
     if len(argv) == 1:
