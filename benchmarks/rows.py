@@ -26,7 +26,6 @@ GPU = [
     *(Row(name, compiles=True) for name in ("EfficientNetB0", "MobileNetV2", "custom")),
     *(Row("ResNet50", work, compiles=True) for work in _WORKS),
     *(Row("ResNet50", compiles=True, batch=batch) for batch in (8, 32)),
-    *(Row("MobileNetV2", compiles=True, batch=batch) for batch in (8, 32)),
     Row("demo", compiles=True, policy="float32", batch=50, side=28),
     *(Row("ResNet50", work) for work in _WORKS),
     *(Row("ResNet50", batch=batch) for batch in (8, 32)),

@@ -18,7 +18,7 @@ from benchmarks.rows import Row
 
 _VARIANTS = flags.DEFINE_list("variants", "stock,enable,fuse", "Ratios are to the first.")
 _JOBS = flags.DEFINE_integer(
-    "jobs", 1, "Rows that compile at once. While one is timed, the others are suspended.", 1
+    "jobs", 1, "Rows that prepare at once, in 10 GB each. While one is timed, the rest wait.", 1
 )
 
 
@@ -35,7 +35,7 @@ def _work(row: Row, device: str, variants: list[str], parent: Connection) -> Non
     if not tf.config.list_logical_devices(device.upper()):
         sys.exit(f"TensorFlow sees no {device}.")
     steps = {variant: whole_step.prepare(row, variant) for variant in variants}
-    whole_step.warm_up(steps.values())
+    whole_step.warm_up(row, steps.values())
     parent.send("ready")
     parent.recv()
     parent.send(whole_step.measure(steps))
@@ -90,7 +90,8 @@ def main(argv: Sequence[str]) -> int:
     if unknown := set(_VARIANTS.value) - {"stock", "enable", "fuse"}:
         raise app.UsageError(f"--variants has {min(unknown)!r}: use stock, enable or fuse.")
     table = rows.GPU if device == "gpu" else rows.CPU
-    chosen = [row for row in table if re.search("|".join(patterns), str(row))]
+    matches = [row for text in patterns or [""] for row in table if re.search(text, str(row))]
+    chosen = list(dict.fromkeys(matches))
     if not chosen:
         raise app.UsageError(f"No row matches {patterns}. They are {' '.join(map(str, table))}")
     return 0 if run(device, chosen) else 1

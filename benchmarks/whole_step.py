@@ -51,8 +51,8 @@ def prepare(row: Row, variant: str) -> Step:
     return lambda: step(*batch)
 
 
-def warm_up(steps: Iterable[Step]) -> None:
-    with ThreadPoolExecutor() as pool:  # Compiling takes up to minutes each.
+def warm_up(row: Row, steps: Iterable[Step]) -> None:
+    with ThreadPoolExecutor(None if row.compiles else 1) as pool:  # XLA takes up to minutes each.
         list(pool.map(lambda step: seconds(step, 3), steps))
 
 

@@ -21,6 +21,10 @@ from tf_fused_bn._trace import fusion, stock, switch
 
 X = tf.constant(np.random.default_rng(0).normal(size=(6, 5, 5, 4)), "float32")
 
+exact_second_order = pytest.mark.skipif(
+    IS_LEGACY or tf.__version__ < "2.22", reason="this stock layer has no exact second order"
+)
+
 
 class Unit(L.Layer):
     """Keeps the values in between, as code that looks inside a model does."""
@@ -305,7 +309,7 @@ def test_two_tapes():
     compare(function, ["add+silu"])
 
 
-@pytest.mark.skipif(IS_LEGACY, reason="TensorFlow's fused op has no exact second order")
+@exact_second_order
 @pytest.mark.parametrize("training", [True, False])
 def test_a_gradient_penalty(training):
     def function(layer, x):
@@ -319,7 +323,7 @@ def test_a_gradient_penalty(training):
     compare(function)
 
 
-@pytest.mark.skipif(IS_LEGACY, reason="TensorFlow's fused op has no exact second order")
+@exact_second_order
 @pytest.mark.parametrize("training", [True, False])
 def test_second_order_through_a_fused_function(training):
     def function(layer, x):
