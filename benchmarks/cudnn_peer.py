@@ -16,7 +16,8 @@ _SPATIAL, _PERSISTENT = 1, 2
 def can_fuse(problem: Problem) -> bool:
     if problem.activation == "none" and not problem.add:
         return True
-    return problem.activation == "relu" and problem.training and problem.layout == "nhwc"
+    ends_in_relu = problem.activation == "relu" and not problem.adds_after
+    return ends_in_relu and problem.training and problem.layout == "nhwc"
 
 
 @functools.cache
