@@ -7,7 +7,7 @@ import tensorflow as tf
 keras, layers = tf.keras, tf.keras.layers
 
 
-class Unit(layers.Layer):
+class Unit(tf.keras.layers.Layer):
     def __init__(self, width: int, size: int, stride: int = 1) -> None:
         super().__init__()
         self.convolution = layers.Conv2D(width, size, stride, "same", use_bias=False)
@@ -17,7 +17,7 @@ class Unit(layers.Layer):
         return self.norm(self.convolution(x), training=training)
 
 
-class Block(layers.Layer):
+class Block(tf.keras.layers.Layer):
     def __init__(self, width: int, stride: int, is_first: bool) -> None:
         super().__init__()
         self.narrow, self.middle = Unit(width, 1), Unit(width, 3, stride)

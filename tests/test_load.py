@@ -36,25 +36,26 @@ def test_same_bits_on_any_pool_with_many_callers():
     assert len(found[0][0].split()) == 2 and found[0] == found[1] == found[2]
 
 
-def resident_megabytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
-
-
 def test_changing_shapes_do_not_grow_memory():
-    @tf.function
-    def run(first, count):
-        total = 0.0
-        for i in tf.range(first, first + count):
-            x = tf.ones([i % 317 + 1, i // 317 % 97 + 1])
-            y = tf_fused_bn.fused_batch_norm(x, None, None, side_input=x, activation="relu")[0]
-            total += tf.gradients(y, x)[0][0, 0]
-        return total
+    # In a heap that other tests have used, resident memory grows as their holes are touched again.
+    run_python("""
+        import psutil, tensorflow as tf, tf_fused_bn
 
-    run(tf.constant(0), tf.constant(5_000))
-    before = resident_megabytes()
-    assert run(tf.constant(5_000), tf.constant(50_000)) == 50_000  # Two calls each.
-    assert resident_megabytes() - before < 5
+        @tf.function
+        def run(first, count):
+            total = 0.0
+            for i in tf.range(first, first + count):
+                x = tf.ones([i % 317 + 1, i // 317 % 97 + 1])
+                y = tf_fused_bn.fused_batch_norm(x, None, None, side_input=x, activation="relu")[0]
+                total += tf.gradients(y, x)[0][0, 0]
+            return total
+
+        run(tf.constant(26_000), tf.constant(5_000))  # With the largest tensors.
+        before = psutil.Process().memory_info().rss
+        assert run(tf.constant(5_000), tf.constant(50_000)) == 50_000  # Two calls each.
+        megabytes = (psutil.Process().memory_info().rss - before) / 2**20
+        assert megabytes < 5, megabytes
+    """)
 
 
 @pytest.mark.skipif(

@@ -1,5 +1,6 @@
 // The ops on the CPU and the GPU. The two differ only in how they find threads or a stream.
 #include <optional>
+#include <string>
 
 #include "cc/adapters/pool_adapter.h"
 #include "cc/tf/signature.h"
@@ -135,8 +136,8 @@ void RegisterKernels(const char* device) {
   for (const char* op : kBatchNormOps) {
     RegisterKernel<BatchNormKernel<kDevice>>(tensorflow::KernelDefBuilder(op).Device(device));
   }
-  for (const std::string_view op : kVarianceOps) {
-    tensorflow::KernelDefBuilder definition(op.data());
+  for (const std::string op : kVarianceOps) {
+    tensorflow::KernelDefBuilder definition(op.c_str());
     definition.Device(device).HostMemory("epsilon");
     if (op == "InvVarianceToVariance") definition.HostMemory("sample_size");
     RegisterKernel<VarianceKernel<kDevice>>(definition);

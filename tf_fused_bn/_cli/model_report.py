@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import itertools
 import logging
 import multiprocessing
 import re
@@ -72,7 +73,7 @@ def _sample_specs(model: Any, shapes: list[list[int]]) -> Any:
             f"Got {len(shapes)} of --input_shape: give one for each of the {len(symbols)} inputs."
         )
     specs = []
-    for symbol, given in zip(symbols, shapes or [None] * len(symbols), strict=True):
+    for symbol, given in itertools.zip_longest(symbols, shapes):
         own = tf.TensorShape(symbol.shape[1:])
         if not (own.is_compatible_with(given) if given else own.is_fully_defined()):
             raise Failure(

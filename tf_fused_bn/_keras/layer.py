@@ -100,7 +100,7 @@ class FusedBatchNormalization(copies.SharesFrozenState, StockBatchNormalization)
             )
 
     def _set_extras(self, extras: Extras) -> None:
-        vars(self).update(dataclasses.asdict(extras))
+        self.__dict__.update(dataclasses.asdict(extras))
         compiles = library.traits(extras.backend).runs_under_xla
         self.supports_jit = compiles and not library.leaves_gpu_unused()
 

@@ -4,8 +4,6 @@ One process can hold layers of Keras 3 and of tf_keras, so each function goes by
 """
 
 import dataclasses
-import functools
-import math
 import numbers
 import sys
 from collections.abc import Callable
@@ -54,13 +52,16 @@ def stock_class(module: Any) -> type:
     return cls
 
 
-@functools.cache
-def _stock_base(cls: type) -> type:
-    return [base for base in cls.__mro__ if base.__module__ in STOCK_MODULES][-1]
+def _stock_base(layer: Any) -> type:
+    return [base for base in type(layer).__mro__ if base.__module__ in STOCK_MODULES][-1]
+
+
+def _is_number_up_to(limit: float, value: Any) -> bool:
+    return isinstance(value, numbers.Real) and 0 <= float(value) <= limit
 
 
 def is_legacy(layer: Any) -> bool:
-    return _stock_base(type(layer)).__module__.startswith("tf_keras")
+    return _stock_base(layer).__module__.startswith("tf_keras")
 
 
 def runs_on_tensorflow(layer: Any) -> bool:
@@ -87,7 +88,7 @@ def in_mode(training: Any, call: Callable[[bool], tf.Tensor]) -> tf.Tensor:
 
 def overridden_helper(layer: Any) -> str | None:
     """A method that the stock `call` relies on, and that this layer has its own version of."""
-    for name, method in vars(_stock_base(type(layer))).items():
+    for name, method in vars(_stock_base(layer)).items():
         if name.startswith("_") and not name.startswith("__") and callable(method):
             if name in vars(layer) or getattr(type(layer), name) is not method:
                 return name
@@ -113,7 +114,7 @@ def obstacle(layer: Any, x: Any, training: Any, mask: Any) -> str | None:
         return "its input is not a dense tensor of a known rank of 2 or more"
     if x.dtype.is_complex or not tf.as_dtype(layer.compute_dtype or x.dtype).is_floating:
         return "it does not compute in a real type"
-    if not (isinstance(layer.epsilon, numbers.Real) and 0 <= layer.epsilon < math.inf):
+    if not _is_number_up_to(sys.float_info.max, layer.epsilon):
         return "its epsilon is not a Python number of 0 or more"
     if not isinstance(training, bool) and _is_synchronized(layer):
         return "it is synchronized, and `training` is a tensor"
@@ -192,7 +193,7 @@ def normalize(
     statistics = layer.moving_mean, layer.moving_variance
     old = [_read(layer, weight, real) for weight in statistics]
     # A callback may assign a momentum that is a variable. The op then only gives the batch's values.
-    is_fixed = isinstance(layer.momentum, numbers.Real) and 0 <= layer.momentum <= 1
+    is_fixed = _is_number_up_to(1, layer.momentum)
     options = _options(layer, training, 1 - layer.momentum if is_fixed else 1, fused_extras)
     if is_masked:
         add_up = replicas.add_up if synchronized and is_legacy(layer) else tf.identity

@@ -7,7 +7,7 @@ from tf_fused_bn._keras import IS_LEGACY, Layer, keras
 # What a class must derive from to be one.
 Operation: Any = Layer if IS_LEGACY else keras.Operation
 # And the arguments that keep it from casting.
-OPERATION_ARGUMENTS = {"autocast": False} if IS_LEGACY else {}
+OPERATION_ARGUMENTS: dict[str, Any] = {"autocast": False} if IS_LEGACY else {}
 
 
 def name_of(operation: Any) -> str:

@@ -37,7 +37,8 @@ def _name_of(function: Any) -> str:
     module, name = str(getattr(function, "__module__", "")), getattr(function, "__name__", "")
     if module.partition(".")[0] not in _FRAMEWORKS:
         return ""
-    if getattr(sys.modules.get(module), name, None) is not function:
+    original: Any = getattr(sys.modules.get(module), name, None)
+    if original is not function:
         return ""
     approximates = name == "gelu" and inspect.signature(function).parameters["approximate"].default
     return "gelu_tanh" if approximates else name

@@ -97,7 +97,7 @@ def call_function(
     **given: Any,
 ) -> Any:
     """In place of the raw op behind tf.compat.v1.nn.fused_batch_norm, which reads three results."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "epsilon": 1e-4,
         "exponential_avg_factor": 1,
         "data_format": "NHWC",
