@@ -43,12 +43,11 @@ def test_changing_shapes_do_not_grow_memory():
 
         @tf.function
         def run(first, count):
-            total = 0.0
-            for i in tf.range(first, first + count):
+            def step(i, total):
                 x = tf.ones([i % 317 + 1, i // 317 % 97 + 1])
                 y = tf_fused_bn.fused_batch_norm(x, None, None, side_input=x, activation="relu")[0]
-                total += tf.gradients(y, x)[0][0, 0]
-            return total
+                return i + 1, total + tf.gradients(y, x)[0][0, 0]
+            return tf.while_loop(lambda i, _: i < first + count, step, (first, 0.0))[1]
 
         run(tf.constant(26_000), tf.constant(5_000))  # With the largest tensors.
         before = psutil.Process().memory_info().rss
