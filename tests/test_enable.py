@@ -249,6 +249,18 @@ def test_what_the_op_does_not_take_runs_the_stock_code():
     assert "FusedBatchNormV3" in {op.type for op in graph.get_operations()}
 
 
+def test_cpu_inference_that_tensorflow_merges_into_a_convolution_stays_stock():
+    def function(layer, x):
+        v = tf.nn.conv2d(x, layer.conv.kernel, 1, "SAME")
+        vectors = layer.norm.weights
+        ys = layer.norm(v), tf.compat.v1.nn.fused_batch_norm(v, *vectors, is_training=False)[0]
+        return [tf.nn.relu6(y) for y in ys]
+
+    on_gpu = bool(tf.config.list_logical_devices("GPU"))
+    compare(function, ["relu6"] * (2 if on_gpu else 0 if IS_LEGACY else 1))
+    compare(lambda layer, x: gradients(layer, x, lambda v, **_: function(layer, v)), ["relu6"] * 2)
+
+
 def test_a_gpu_that_the_build_has_no_code_for(monkeypatch):
     details = {"compute_capability": (6, 0), "device_name": "Tesla P100"}
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])

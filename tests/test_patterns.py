@@ -308,6 +308,26 @@ def test_bias(make, shape, axis, training, compiles, caplog):
     assert np.any(found[-2]) != training  # In training, exactly zero.
 
 
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+@pytest.mark.parametrize("adds", [False, True])
+def test_nan_passes_a_convolution_and_a_frozen_norm_under_xla(policy, adds):
+    convolution, norm = L.Conv2D(16, 1, dtype=policy), L.BatchNormalization(dtype=policy)
+    x = np.ones((2, 4, 4, 16), convolution.compute_dtype)
+    x[0, 0, 0, 0] = np.nan
+    names = "relu", "relu6", "leaky_relu", "elu"
+
+    def function(images):
+        values = [norm(convolution(x), training=False) for x in images]
+        values = [v + x if adds else v for v, x in zip(values, images, strict=True)]
+        return [getattr(tf.nn, name)(v) for name, v in zip(names, values, strict=True)]
+
+    images = [tf.constant(x) for _ in names]
+    function(images)
+    with tf_fused_bn.enable():
+        results = tf.function(function, jit_compile=True)(images)
+    assert [np.isnan(y).sum() for y in results] == [16] * len(names)
+
+
 def test_a_bias_on_another_axis_stays():
     bias = tf.constant([1.0, 2, 3, 4])
     types = check(lambda norm, x, z: norm(tf.nn.bias_add(x, bias)), "norm", axis=1)

@@ -64,6 +64,11 @@ def is_legacy(layer: Any) -> bool:
     return _stock_base(layer).__module__.startswith("tf_keras")
 
 
+def uses_fused_op(layer: Any) -> bool:
+    """Whether the stock `call` runs tf.compat.v1.nn.fused_batch_norm."""
+    return is_legacy(layer) and bool(layer.fused)
+
+
 def runs_on_tensorflow(layer: Any) -> bool:
     return is_legacy(layer) or sys.modules["keras"].backend.backend() == "tensorflow"
 
@@ -159,7 +164,7 @@ def _write(weight: Any, value: tf.Tensor) -> None:
 
 
 def _options(layer: Any, training: bool, factor: float, extras: Extras) -> functions.Options:
-    stock_bessel = is_legacy(layer) and layer.fused and layer._bessels_correction_test_only
+    stock_bessel = uses_fused_op(layer) and layer._bessels_correction_test_only
     own = dataclasses.asdict(extras)
     own["bessel"] = bool(stock_bessel) if extras.bessel is None else extras.bessel
     return functions.Options(layer.epsilon, training, factor, axis=layer.axis, **own)

@@ -56,6 +56,17 @@ def _setting_obstacle() -> str | None:
     return "DTensor is in use" if _tensorflow.uses_dtensor() else _unsupported_device()
 
 
+def _convolution_obstacle(x: tf.Tensor) -> str | None:
+    """For TensorFlow's fused op with given statistics, which then costs no pass of its own."""
+    if not tf.inside_function() or _tensorflow.is_under_xla():
+        return None
+    if _tensorflow.is_any_tape_recording() or tf.config.list_logical_devices("GPU"):
+        return None
+    if not tf.is_symbolic_tensor(x) or x.op.type != "Conv2D" or x.dtype != tf.float32:
+        return None
+    return "on the CPU, TensorFlow merges it into its convolution"
+
+
 def _note(name: str, reason: str) -> None:
     if tf.inside_function():
         fusion.of(tf.compat.v1.get_default_graph()).left_stock[name] = reason
@@ -78,7 +89,10 @@ def call_layer(
     mode = norms.resolve_training(layer, training)
     helper = norms.overridden_helper(layer)
     reason = f"it overrides {helper}" if helper else _setting_obstacle()
-    if reason := reason or norms.obstacle(layer, inputs, mode, mask):
+    reason = reason or norms.obstacle(layer, inputs, mode, mask)
+    if mode is False and norms.uses_fused_op(layer):
+        reason = reason or _convolution_obstacle(inputs)
+    if reason:
         _note(layer.name, reason)
         return original(layer, inputs, training=training, mask=mask)
     return norms.in_mode(
@@ -107,6 +121,8 @@ def call_function(
     reason = _setting_obstacle()
     if x.dtype == tf.float64 or x.shape.rank != _RANKS.get(settings["data_format"]):
         reason = "its input's dtype or rank is not one that both ops take"
+    if not settings["is_training"]:
+        reason = reason or _convolution_obstacle(x)
     if not reason:
         options = functions.Options(
             settings["epsilon"],
