@@ -58,6 +58,16 @@ constexpr Tap TapOfPixel(const Pooling& w, const Pixel& pixel, int window) {
           last - (up * w.pooled_width + back)};
 }
 
+// A cell is the first 2 x 2 taps of a window, or of one that would lie past the last. Cells cover
+// x.
+inline constexpr int kCellPixels = 4;
+constexpr int CellsDown(const Pooling& w) { return CeilDiv(w.top + w.height, 2); }
+constexpr int CellsAcross(const Pooling& w) { return CeilDiv(w.left + w.width, 2); }
+constexpr int64_t Cells(const Problem& p) {
+  const Pooling& w = p.pooling;
+  return p.outer / w.height / w.width * CellsDown(w) * CellsAcross(w);
+}
+
 // What a window's maximum starts from.
 constexpr double LeastMaximum(const Problem& p) {
   using Limits = std::numeric_limits<double>;

@@ -96,8 +96,8 @@ class Call {
     }
     if (!args.y) return;
     if (Pools(p_)) {
-      return EachRowSpan(ResultRows(p_),
-                         [&](const Span& span) { kernels_.pool(p_, args, k_, span); });
+      return EachPooledSpan(ResultRows(p_),
+                            [&](const Span& span) { kernels_.pool(p_, args, k_, span); });
     }
     const bool in_place = args.y == args.x || args.y == args.side_input;
     EachSpan(in_place, [&](const Span& span) { kernels_.normalize(p_, args, k_, span); });
@@ -123,8 +123,8 @@ class Call {
   void Backward(const BackwardArgs& args) const {
     Sums(args, nullptr);
     if (Pools(p_)) {
-      return EachRowSpan(
-          p_.outer, [&](const Span& span) { kernels_.pooled_input_gradient(p_, args, k_, span); });
+      return EachPooledSpan(
+          Cells(p_), [&](const Span& span) { kernels_.pooled_input_gradient(p_, args, k_, span); });
     }
     const bool in_place = args.dx == args.dy || args.dx == args.x;
     EachSpan(in_place, [&](const Span& span) { kernels_.input_gradient(p_, args, k_, span); });
@@ -185,14 +185,15 @@ class Call {
     });
   }
 
+  // Of windows or of cells, each of which stands for four rows of x.
   template <class Function>
-  void EachRowSpan(int64_t rows, const Function& function) const {
-    const int64_t length = CeilDiv(kLeastSpan * kBlock, p_.channels);
-    const int64_t spans = CeilDiv(rows, length);
+  void EachPooledSpan(int64_t count, const Function& function) const {
+    const int64_t length = CeilDiv(kMostSpan * kBlock / kCellPixels, p_.channels);
+    const int64_t spans = CeilDiv(count, length);
     const bool around_cache = TensorBytes(p_) >= kLeastStreamedBytes;
     ParallelFor(pool_, spans, Elements(p_), [&](int64_t task) {
       const int64_t begin = (spans - 1 - task) * length;
-      function(Span{begin, std::min(begin + length, rows), around_cache, many_streams_});
+      function(Span{begin, std::min(begin + length, count), around_cache, many_streams_});
     });
   }
 

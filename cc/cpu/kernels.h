@@ -61,7 +61,7 @@ struct Kernels {
                     const Span& span);
   void (*input_gradient)(const Problem& p, const BackwardArgs& args, const Coefficients& channels,
                          const Span& span);
-  // The same two with pooling. Their spans count rows: of y, and of x.
+  // The same two with pooling. Their spans count windows, and cells.
   void (*pool)(const Problem& p, const ForwardArgs& args, const Coefficients& channels,
                const Span& span);
   void (*pooled_input_gradient)(const Problem& p, const BackwardArgs& args,

@@ -10,8 +10,11 @@ namespace fbn::cpu::HWY_NAMESPACE {
 // The same few channels of any row: a whole vector, or what is left at a row's end.
 template <class T, bool kWhole>
 struct Column {
+  static constexpr bool kIsWhole = kWhole;
+
   HWY_INLINE VecOf<T> Get(const void* tensor, int64_t row) const {
     const T* from = static_cast<const T*>(tensor) + row * channels + first;
+    __builtin_prefetch(reinterpret_cast<const char*>(from) + PrefetchBytes(false));
     if (kWhole) return Load(from);
     T lanes[kLanes<T>] = {};
     std::copy_n(from, channels - first, lanes);
@@ -37,6 +40,10 @@ struct Column {
   int64_t first;
 };
 
+// Only this case is unrolled, which keeps the build short.
+template <Gate kGate, class AnyColumn>
+inline constexpr bool kIsUsual = kGate == Gate::kRelu && AnyColumn::kIsWhole;
+
 template <class T, class Function>
 HWY_INLINE void ForEachColumn(int64_t channels, const Function& function) {
   int64_t first = 0;
@@ -46,21 +53,15 @@ HWY_INLINE void ForEachColumn(int64_t channels, const Function& function) {
   if (first < channels) function(Column<T, false>{channels, first});
 }
 
-// Calls function(row, its taps, how many) for the span's rows, which are of images of this size.
-template <int kMost, class FindTap, class Function>
-HWY_INLINE void ForEachRow(const Span& span, int64_t height, int64_t width, const FindTap& find_tap,
-                           const Function& function) {
-  Pixel pixel = Pixel::At(span.begin, height, width);
-  for (int64_t row = span.begin; row < span.end; ++row) {
-    Tap taps[kMost];
-    int count = 0;
-#pragma GCC unroll 9
-    for (int i = 0; i < kMost; ++i) {
-      taps[count] = find_tap(pixel, i);
-      count += taps[count].exists;
-    }
-    function(row, taps, count);
-    if (++pixel.x == width) pixel = Pixel::At(row + 1, height, width);
+// Calls function(index, its place) for the span's indices, which count places in images of this
+// size.
+template <class Function>
+HWY_INLINE void ForEachPlace(const Span& span, int64_t height, int64_t width,
+                             const Function& function) {
+  Pixel place = Pixel::At(span.begin, height, width);
+  for (int64_t index = span.begin; index < span.end; ++index) {
+    function(index, place);
+    if (++place.x == width) place = Pixel::At(index + 1, height, width);
   }
   if (span.around_cache) hwy::FlushStream();
 }
@@ -74,6 +75,24 @@ HWY_INLINE VecOf<T> Rounded(VecOf<T> value) {
   return Load(lanes);
 }
 
+// The maximum of a window so far, and where it came from.
+template <class T>
+struct Maximum {
+  HWY_INLINE void Offer(VecOf<T> y, VecOf<T> x, int number, bool is_first, bool nan_wins) {
+    const auto place = hn::Set(TagOf<T>(), static_cast<RealOf<T>>(number));
+    if (is_first) winner = x, tap = place;  // Unless another wins.
+    auto wins = hn::Gt(y, value);
+    if (nan_wins) wins = hn::Or(wins, hn::IsNaN(y));
+    value = hn::IfThenElse(wins, y, value);
+    winner = hn::IfThenElse(wins, x, winner);
+    tap = hn::IfThenElse(wins, place, tap);
+  }
+
+  VecOf<T> value;
+  VecOf<T> winner;
+  VecOf<T> tap;
+};
+
 template <class T, Gate kGate>
 void PoolRows(const Problem p, const ForwardArgs args, const Coefficients k, const Span span) {
   const TagOf<T> d;
@@ -84,60 +103,98 @@ void PoolRows(const Problem p, const ForwardArgs args, const Coefficients k, con
   char* const reserve = static_cast<char*>(args.reserve);
   void* const winners = reserve ? reserve + WinnersOffset(p) : nullptr;
   void* const winning_taps = reserve ? reserve + TapsOffset(p) : nullptr;
-  const auto find_tap = [&](const Pixel& pixel, int i) { return TapOfWindow(w, pixel, i); };
-  ForEachRow<kTaps>(
-      span, w.pooled_height, w.pooled_width, find_tap,
-      [&](int64_t row, const Tap* taps, int count) FBN_LOOP_BODY {
-        ForEachColumn<T>(p.channels, [&](const auto column) FBN_LOOP_BODY {
-          const auto mean = column.Of(k.mean), gain = column.Of(k.gain), bias = column.Of(k.bias);
-          auto best = least, winner = hn::Zero(d), winning_tap = hn::Zero(d);
-          for (int i = 0; i < count; ++i) {
-            auto x = hn::Zero(d), y = hn::Zero(d), tap = hn::Set(d, kNoTap);
-            if (HWY_LIKELY(!taps[i].is_padding)) {
-              x = column.Get(args.x, taps[i].row);
-              y = Rounded<T>(activation.Value(kGate, hn::MulAdd(hn::Sub(x, mean), gain, bias)));
-              tap = hn::Set(d, static_cast<RealOf<T>>(taps[i].number));
-            }
-            if (i == 0) winner = x, winning_tap = tap;  // Unless another wins.
-            auto wins = hn::Gt(y, best);
-            if (nan_wins) wins = hn::Or(wins, hn::IsNaN(y));
-            best = hn::IfThenElse(wins, y, best);
-            winner = hn::IfThenElse(wins, x, winner);
-            winning_tap = hn::IfThenElse(wins, tap, winning_tap);
+  const int last_tap = (w.window - 1) * (kLargestWindow + 1);
+  ForEachPlace(span, w.pooled_height, w.pooled_width, [&](int64_t row, Pixel pixel) FBN_LOOP_BODY {
+    const Tap corner = TapOfWindow(w, pixel, 0);
+    const bool is_inside = !corner.is_padding && !TapOfWindow(w, pixel, last_tap).is_padding;
+    ForEachColumn<T>(p.channels, [&](const auto column) FBN_LOOP_BODY {
+      const auto mean = column.Of(k.mean), gain = column.Of(k.gain), bias = column.Of(k.bias);
+      Maximum<T> maximum{least, hn::Zero(d), hn::Zero(d)};
+      const auto offer = [&](int64_t from, int number, bool is_first) FBN_LOOP_BODY {
+        const auto x = column.Get(args.x, from);
+        const auto y = activation.Value(kGate, hn::MulAdd(hn::Sub(x, mean), gain, bias));
+        maximum.Offer(Rounded<T>(y), x, number, is_first, nan_wins);
+      };
+      if (kIsUsual<kGate, decltype(column)> && is_inside) {
+#pragma GCC unroll 9
+        for (int number = 0; number < kTaps; ++number) {
+          const int i = number / kLargestWindow, j = number % kLargestWindow;
+          if (std::max(i, j) == 2 && w.window == 2) continue;
+          offer(corner.row + (i * int64_t{w.width} + j), number, number == 0);
+        }
+      } else {
+        bool is_first = true;
+        for (int number = 0; number <= last_tap; ++number) {
+          const Tap tap = TapOfWindow(w, pixel, number);
+          if (!tap.exists) continue;
+          if (tap.is_padding) {
+            maximum.Offer(hn::Zero(d), hn::Zero(d), kNoTap, is_first, false);
+          } else {
+            offer(tap.row, number, is_first);
           }
-          column.Put(best, args.y, row, span.around_cache);
-          if (!reserve) return;
-          column.Put(winner, winners, row, span.around_cache);
-          column.Put(winning_tap, winning_taps, row, span.around_cache);
-        });
-      });
+          is_first = false;
+        }
+      }
+      column.Put(maximum.value, args.y, row, span.around_cache);
+      if (!reserve) return;
+      column.Put(maximum.winner, winners, row, span.around_cache);
+      column.Put(maximum.tap, winning_taps, row, span.around_cache);
+    });
+  });
 }
 
+// A cell's pixels share their windows, which are therefore read once for all four.
 template <class T, Gate kGate>
-void PooledInputGradientRows(const Problem p, const BackwardArgs args, const Coefficients k,
-                             const Span span) {
+void PooledInputGradientCells(const Problem p, const BackwardArgs args, const Coefficients k,
+                              const Span span) {
   const TagOf<T> d;
   const Activation<T> activation(p);
   const Pooling& w = p.pooling;
   const void* const winning_taps = static_cast<const char*>(args.reserve) + TapsOffset(p);
-  const auto find_tap = [&](const Pixel& pixel, int i) { return TapOfPixel(w, pixel, i); };
-  ForEachRow<kMostWindows>(
-      span, w.height, w.width, find_tap,
-      [&](int64_t row, const Tap* taps, int count) FBN_LOOP_BODY {
+  ForEachPlace(
+      span, CellsDown(w), CellsAcross(w), [&](int64_t /*index*/, Pixel cell) FBN_LOOP_BODY {
+        const Pixel corner{cell.image, 2 * cell.y - w.top, 2 * cell.x - w.left};
+        Tap pixels[kCellPixels];
+        Tap windows[kMostWindows];
+#pragma GCC unroll 4
+        for (int i = 0; i < kCellPixels; ++i) {
+          pixels[i] = TapOfWindow(w, cell, i / 2 * kLargestWindow + i % 2);
+          windows[i] = TapOfPixel(w, corner, i);
+        }
         ForEachColumn<T>(p.channels, [&](const auto column) FBN_LOOP_BODY {
-          auto g = hn::Zero(d);
-          for (int i = 0; i < count; ++i) {
-            const auto won = hn::Eq(column.Get(winning_taps, taps[i].row),
-                                    hn::Set(d, static_cast<RealOf<T>>(taps[i].number)));
-            g = hn::Add(g, hn::IfThenElseZero(won, column.Get(args.dy, taps[i].row)));
+          VecOf<T> sums[kCellPixels] = {hn::Zero(d), hn::Zero(d), hn::Zero(d), hn::Zero(d)};
+#pragma GCC unroll 4
+          for (int window = 0; window < kMostWindows; ++window) {
+            if (!windows[window].exists) continue;
+            const auto tap = column.Get(winning_taps, windows[window].row);
+            const auto dy = column.Get(args.dy, windows[window].row);
+#pragma GCC unroll 4
+            for (int i = 0; i < kCellPixels; ++i) {
+              // A window from above ends in the cell's first line, and one from the left likewise.
+              if (i & window) continue;
+              const int number = windows[window].number + pixels[i].number;
+              const auto won = hn::Eq(tap, hn::Set(d, static_cast<RealOf<T>>(number)));
+              sums[i] = hn::Add(sums[i], hn::IfThenElseZero(won, dy));
+            }
           }
-          const auto centered = hn::Sub(column.Get(args.x, row), column.Of(k.mean));
-          const auto gain = column.Of(k.gain);
-          g = hn::Mul(g, activation.Slope(kGate, hn::MulAdd(centered, gain, column.Of(k.bias))));
-          const auto dx = p.training ? hn::MulAdd(hn::MulAdd(centered, column.Of(k.slope), g), gain,
-                                                  column.Of(k.constant))
-                                     : hn::Mul(g, gain);
-          column.Put(dx, args.dx, row, span.around_cache);
+          const auto mean = column.Of(k.mean), gain = column.Of(k.gain), bias = column.Of(k.bias);
+          const auto slope = column.Of(k.slope), constant = column.Of(k.constant);
+          const auto finish = [&](int i) FBN_LOOP_BODY {
+            if (pixels[i].is_padding) return;
+            const auto centered = hn::Sub(column.Get(args.x, pixels[i].row), mean);
+            const auto g =
+                hn::Mul(sums[i], activation.Slope(kGate, hn::MulAdd(centered, gain, bias)));
+            const auto dx = p.training ? hn::MulAdd(hn::MulAdd(centered, slope, g), gain, constant)
+                                       : hn::Mul(g, gain);
+            column.Put(dx, args.dx, pixels[i].row, span.around_cache);
+          };
+          if constexpr (kIsUsual<kGate, decltype(column)>) {
+#pragma GCC unroll 4
+            for (int i = 0; i < kCellPixels; ++i) finish(i);
+          } else {
+#pragma GCC unroll 1
+            for (int i = 0; i < kCellPixels; ++i) finish(i);
+          }
         });
       });
 }
@@ -152,8 +209,8 @@ template <class T>
 void PooledInputGradient(const Problem& p, const BackwardArgs& args, const Coefficients& k,
                          const Span& span) {
   const bool is_relu = p.activation == FBN_ACTIVATION_RELU;
-  (is_relu ? PooledInputGradientRows<T, Gate::kRelu>
-           : PooledInputGradientRows<T, Gate::kAny>)(p, args, k, span);
+  (is_relu ? PooledInputGradientCells<T, Gate::kRelu>
+           : PooledInputGradientCells<T, Gate::kAny>)(p, args, k, span);
 }
 
 }  // namespace fbn::cpu::HWY_NAMESPACE

@@ -72,9 +72,11 @@ void PooledWindows() {
     for (int trial = 0; trial < 150; ++trial) {
       Pooling w{};
       w.window = 2 + below(2), w.height = 3 + below(6), w.width = 3 + below(6);
-      w.top = below(2), w.left = below(2), w.pads_with_zeros = below(2);
-      w.pooled_height = (w.height + w.top + below(2) - w.window) / 2 + 1;
-      w.pooled_width = (w.width + w.left + below(2) - w.window) / 2 + 1;
+      w.pads_with_zeros = below(2);
+      const int paddings = w.pads_with_zeros ? 3 : 2;
+      w.top = below(paddings), w.left = below(paddings);
+      w.pooled_height = (w.height + w.top + below(paddings) - w.window) / 2 + 1;
+      w.pooled_width = (w.width + w.left + below(paddings) - w.window) / 2 + 1;
       Problem p =
           MakeProblem(int64_t{below(4)} * w.height * w.width, kChannels[below(kChannels.size())], 1,
                       below(4), below(2) ? 1 : below(kActivationNames.size()), false, below(3));
