@@ -3,7 +3,6 @@
 Bazel's repository rules run `locate.py tensorflow|highway|cuda` and read the JSON it prints.
 """
 
-import asyncio
 import fcntl
 import hashlib
 import importlib.util
@@ -36,18 +35,10 @@ def provision(name: str, *specs: str) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not finished.exists():
             print(f"Installing {', '.join(specs)} into {prefix}", file=sys.stderr)
-            asyncio.run(_install(list(specs), prefix))
+            installer = Path(__file__).with_name("conda_install.py")
+            subprocess.run([sys.executable, installer, prefix, *specs], check=True)
             finished.touch()
     return prefix
-
-
-async def _install(specs: list[str], prefix: Path) -> None:
-    import rattler
-
-    records = await rattler.solve(
-        ["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect()
-    )
-    await rattler.install(records, prefix, show_progress=False)
 
 
 def compiler() -> Path:
