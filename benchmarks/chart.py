@@ -5,29 +5,25 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 _PAGE = Path(__file__).parent.parent / "docs/performance.md"
+_SECTIONS = ("Steps under XLA", "Steps without XLA")
 
 
-def _row(label: str) -> list[str]:
-    line = next(line for line in _PAGE.read_text().splitlines() if line.startswith(f"| {label} |"))
-    return [cell.strip().replace(",", "") for cell in line.split("|")[2:-1]]
+def _speed_ups(section: str) -> dict[str, float]:
+    text = _PAGE.read_text().partition(f"### {section}\n")[2].partition("\n#")[0]
+    header, _, *rows = (line.split("|") for line in text.splitlines() if line.startswith("|"))
+    column = header.index(" `enable()` ")
+    return {row[1].strip(): float(row[column].strip("* ")) for row in rows}
 
 
 def main() -> None:
-    cpu_rows = ("Floor", "Ours", "tf_keras with oneDNN", "Keras 3 under XLA", "PyTorch", "Keras 3")
-    floor, peer, ours = _row("float16")[:3]
-    panels = {
-        "H100, float16, batch 128": {"Floor": floor, "Ours": ours, "cuDNN Ex": peer},
-        "Two Xeon cores, float32, batch 32, as installed": {row: _row(row)[0] for row in cpu_rows},
-    }
-    figure = Figure(figsize=(10, 2.8), layout="constrained")
-    figure.suptitle("ResNet-50's 53 batch norms, forward and backward")
-    for axes, (title, times) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        colors = ["#cccccc", "#1f77b4", *["#888888"] * (len(times) - 2)]
-        axes.bar_label(
-            axes.barh(list(times), list(map(float, times.values())), color=colors), padding=3
-        )
-        axes.set_title(title, fontsize="medium")
-        axes.set_xlabel("milliseconds; less is better")
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    figure.suptitle("enable() on an H100: Keras 3, mixed float16 and batch 128, unless named")
+    for axes, section in zip(figure.subplots(1, 2), _SECTIONS, strict=True):
+        ratios = _speed_ups(section)
+        axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f", padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(section, fontsize="medium")
+        axes.set_xlabel("times as fast as stock")
         axes.margins(x=0.12)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
