@@ -43,20 +43,24 @@ cc_test(
     ],
 )
 
-[
-    cc_test(
-        name = name,
-        srcs = [name + ".cc"],
-        deps = [
-            ":support",
-            "//cc/cuda:plans",
-        ],
-    )
-    for name in [
-        "allocation_test",
-        "ring_plan_test",
-    ]
-]
+cc_test(
+    name = "allocation_test",
+    srcs = ["allocation_test.cc"],
+    tags = ["replaces_new"],
+    deps = [
+        ":support",
+        "//cc/cuda:plans",
+    ],
+)
+
+cc_test(
+    name = "ring_plan_test",
+    srcs = ["ring_plan_test.cc"],
+    deps = [
+        ":support",
+        "//cc/cuda:plans",
+    ],
+)
 
 cc_test(
     name = "released_header_test",
