@@ -8,25 +8,50 @@
 HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
 
-// How the activation acts. The common ways get loops of their own.
-// kRelu and kSilu have no side input; kMask is ReLU with one, in training.
-enum class Gate { kNone, kRelu, kSilu, kMask, kAny };
+// How the activation acts. The common ways get loops of their own: choosing per vector nearly
+// doubles a cheap activation's time. kMask is ReLU after an add, which training keeps as bits.
+enum class Gate { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kHardSilu, kMask, kAny };
 
-// Calls function(the problem's Gate, as a constant).
-template <class Function>
-HWY_INLINE void WithGate(const Problem& p, const Function& function) {
-  if (DropsPadding(p)) return function(std::integral_constant<Gate, Gate::kAny>());
-  if (p.activation == FBN_ACTIVATION_NONE)
-    return function(std::integral_constant<Gate, Gate::kNone>());
-  if (KeepsMask(p)) return function(std::integral_constant<Gate, Gate::kMask>());
-  if (p.activation == FBN_ACTIVATION_RELU && !p.has_side_input)
-    return function(std::integral_constant<Gate, Gate::kRelu>());
-  if (p.activation == FBN_ACTIVATION_SILU && !p.has_side_input)
-    return function(std::integral_constant<Gate, Gate::kSilu>());
-  function(std::integral_constant<Gate, Gate::kAny>());
+constexpr bool MayHaveSideInput(Gate gate) {
+  return gate == Gate::kNone || gate == Gate::kMask || gate == Gate::kAny;
 }
 
-// For Gate::kAny it chooses per vector, by a branch that predicts perfectly.
+constexpr Gate GateOf(const Problem& p) {
+  if (DropsPadding(p)) return Gate::kAny;
+  if (p.activation == FBN_ACTIVATION_NONE) return Gate::kNone;
+  if (p.has_side_input) return KeepsMask(p) ? Gate::kMask : Gate::kAny;
+  if (p.activation == FBN_ACTIVATION_RELU) return Gate::kRelu;
+  if (p.activation == FBN_ACTIVATION_RELU6) return Gate::kRelu6;
+  if (p.activation == FBN_ACTIVATION_LEAKY_RELU) return Gate::kLeakyRelu;
+  if (p.activation == FBN_ACTIVATION_SILU) return Gate::kSilu;
+  if (p.activation == FBN_ACTIVATION_HARD_SILU) return Gate::kHardSilu;
+  return Gate::kAny;
+}
+
+// Calls function(the gate, as a constant).
+template <class Function>
+HWY_INLINE void WithGate(Gate gate, const Function& function) {
+  switch (gate) {
+    case Gate::kNone:
+      return function(std::integral_constant<Gate, Gate::kNone>());
+    case Gate::kRelu:
+      return function(std::integral_constant<Gate, Gate::kRelu>());
+    case Gate::kRelu6:
+      return function(std::integral_constant<Gate, Gate::kRelu6>());
+    case Gate::kLeakyRelu:
+      return function(std::integral_constant<Gate, Gate::kLeakyRelu>());
+    case Gate::kSilu:
+      return function(std::integral_constant<Gate, Gate::kSilu>());
+    case Gate::kHardSilu:
+      return function(std::integral_constant<Gate, Gate::kHardSilu>());
+    case Gate::kMask:
+      return function(std::integral_constant<Gate, Gate::kMask>());
+    case Gate::kAny:
+      return function(std::integral_constant<Gate, Gate::kAny>());
+  }
+}
+
+// For Gate::kAny it chooses per vector.
 template <class T>
 class Activation {
   using D = TagOf<T>;
@@ -102,8 +127,14 @@ class Activation {
       case Gate::kRelu:
       case Gate::kMask:
         return FBN_ACTIVATION_RELU;
+      case Gate::kRelu6:
+        return FBN_ACTIVATION_RELU6;
+      case Gate::kLeakyRelu:
+        return FBN_ACTIVATION_LEAKY_RELU;
       case Gate::kSilu:
         return FBN_ACTIVATION_SILU;
+      case Gate::kHardSilu:
+        return FBN_ACTIVATION_HARD_SILU;
       case Gate::kAny:
         break;
     }

@@ -14,8 +14,7 @@ void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients 
   const TagOf<T> d;
   const Activation<T> activation(p);
   const size_t ahead = PrefetchBytes(span.many_streams);
-  const void* const side_input =
-      kGate == Gate::kRelu || kGate == Gate::kSilu ? nullptr : args.side_input;
+  const void* const side_input = MayHaveSideInput(kGate) ? args.side_input : nullptr;
   const bool adds_after = kGate == Gate::kAny && AddsAfter(p);
   uint8_t* const mask = MaskIn(p, args.reserve);
   alignas(64) T scratch[3][kBlock];
@@ -92,8 +91,10 @@ void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coeffici
 
 template <class T>
 void Normalize(const Problem& p, const ForwardArgs& args, const Coefficients& k, const Span& span) {
+  // Inference keeps no mask, but that loop serves it too.
+  const bool is_relu_of_sum = AddsBefore(p) && p.activation == FBN_ACTIVATION_RELU;
   WithChannels<T>(p, [&](const auto& make_channels) HWY_ATTR {
-    WithGate(p,
+    WithGate(is_relu_of_sum ? Gate::kMask : GateOf(p),
              [&](auto gate) HWY_ATTR { NormalizeSpan<T, gate>(p, args, k, span, make_channels); });
   });
 }
@@ -102,8 +103,9 @@ template <class T>
 void InputGradient(const Problem& p, const BackwardArgs& args, const Coefficients& k,
                    const Span& span) {
   WithChannels<T>(p, [&](const auto& make_channels) HWY_ATTR {
-    WithGate(p, [&](auto gate)
-                    HWY_ATTR { InputGradientSpan<T, gate>(p, args, k, span, make_channels); });
+    WithGate(GateOf(p), [&](auto gate) HWY_ATTR {
+      InputGradientSpan<T, gate>(p, args, k, span, make_channels);
+    });
   });
 }
 
