@@ -16,7 +16,8 @@ from benchmarks.rows import Row
 
 keras = tf.keras
 Step = Callable[[], tf.Tensor]
-_ROUNDS = 5
+_GPU_ROUNDS = 5
+_CPU_ROUNDS = 15  # Its times vary far more.
 _ROUND_SECONDS = 0.2
 
 
@@ -77,9 +78,10 @@ def peak_bytes(step: Step) -> int | None:
 def measure(steps: dict[str, Step]) -> dict[str, tuple[float, int | None]]:
     """The median seconds of rounds in which the variants take turns, and the peak memory."""
     counts = {name: math.ceil(_ROUND_SECONDS / seconds(step, 1)) for name, step in steps.items()}
+    round_count = _GPU_ROUNDS if tf.config.list_logical_devices("GPU") else _CPU_ROUNDS
     rounds = [
         {name: seconds(step, counts[name] + 1) for name, step in steps.items()}
-        for _ in range(_ROUNDS)
+        for _ in range(round_count)
     ]
     return {
         name: (statistics.median(one[name] for one in rounds), peak_bytes(step))
