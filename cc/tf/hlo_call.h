@@ -1,9 +1,10 @@
 // A Call as an HLO custom call of the handlers in cc/xla.
 #pragma once
 
-#include "absl/base/casts.h"
-#include "absl/strings/str_format.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "cc/tf/signature.h"
+#include "cc/xla/message.h"
 #include "xla/hlo/builder/xla_builder.h"
 
 namespace fbn {
@@ -30,17 +31,9 @@ inline xla::PrimitiveType ElementTypeOf(Form form, xla::PrimitiveType x_type) {
 }
 
 // In MLIR's syntax, which is what XLA reads.
-inline std::string AttributesOf(const Call& call, int64_t operand_set, int64_t result_set) {
-  std::string text =
-      absl::StrFormat("{operands = %d : i64, results = %d : i64", operand_set, result_set);
-  ForEachMember(call, [&](const char* name, auto member) {
-    if constexpr (std::is_floating_point_v<decltype(member)>) {
-      absl::StrAppendFormat(&text, ", %s = 0x%016x : f64", name, absl::bit_cast<uint64_t>(member));
-    } else {
-      absl::StrAppendFormat(&text, ", %s = %d : i64", name, static_cast<int64_t>(member));
-    }
-  });
-  return text + "}";
+inline std::string AttributesOf(const XlaMessage& message) {
+  return absl::StrCat("{", kMessageAttribute,
+                      " = array<i64: ", absl::StrJoin(ToWords(message), ", "), ">}");
 }
 
 // Passes the valid operands of `in`, and returns those that `s` writes.
@@ -74,7 +67,7 @@ inline ByOperand<xla::XlaOp> EmitCall(const Signature& s, const ByOperand<xla::X
   const xla::XlaOp results = xla::CustomCallWithLayout(
       builder, IsBackward(s.call.step) ? kBackwardTarget : kForwardTarget, operands,
       xla::ShapeUtil::MakeTupleShape(result_shapes), operand_shapes,
-      AttributesOf(s.call, operand_set, result_set), false, aliases, nullptr,
+      AttributesOf({s.call, operand_set, result_set}), false, aliases, nullptr,
       xla::CustomCallSchedule::SCHEDULE_NONE, xla::CustomCallApiVersion::API_VERSION_TYPED_FFI);
 
   ByOperand<xla::XlaOp> out;

@@ -2,9 +2,13 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "header",
-    hdrs = ["handlers.h"],
+    hdrs = [
+        "handlers.h",
+        "message.h",
+    ],
     visibility = ["//cc/tf:__pkg__"],
     deps = [
+        "//cc/adapters",
         "//cc/include",
         "@tensorflow//:xla_ffi",
     ],

@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "cc/adapters/call.h"
 #include "cc/adapters/pool_adapter.h"
+#include "cc/xla/message.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -17,22 +17,14 @@ Buffer BufferOf(const ffi::AnyBuffer& buffer) {
 
 ffi::Error Handle(fbn_device device, const fbn_execution& on, const ffi::RemainingArgs& args,
                   const ffi::RemainingRets& results, const ffi::Dictionary& attributes) {
-  const char* missing = nullptr;
-  const auto read = [&](const char* name, auto& member) {
-    using Member = std::remove_reference_t<decltype(member)>;
-    using Stored = std::conditional_t<std::is_floating_point_v<Member>, double, int64_t>;
-    const auto value = attributes.get<Stored>(name);
-    if (value) member = static_cast<Member>(*value);
-    if (!value) missing = name;
-  };
-  Call call;
-  int64_t operand_set = 0;
-  int64_t result_set = 0;
-  ForEachMember(call, read);
-  read("operands", operand_set);
-  read("results", result_set);
+  const auto words = attributes.get<ffi::Span<const int64_t>>(kMessageAttribute);
+  if (!words || words->size() != kMessageWords) {
+    return ffi::Error::InvalidArgument("another build of tf_fused_bn compiled this: compile again");
+  }
+  auto [call, operand_set, result_set] = FromWords(words->begin());
   call.problem.device = device;
 
+  const char* missing = nullptr;
   ByOperand<Buffer> buffers;
   size_t next_arg = 0;
   size_t next_result = 0;

@@ -1,7 +1,5 @@
-// A Call as an XLA typed FFI handler. Not a public interface: cc/tf emits the calls.
-//
-// The attributes are the Call's members, and two sets with a bit for each Operand: `operands` and
-// `results`. The buffers follow the order of Operand.
+// A Call as an XLA typed FFI handler. Not a public interface: cc/tf emits the calls,
+// as message.h describes them.
 #pragma once
 
 #include "cc/include/fused_bn.h"
