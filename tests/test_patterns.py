@@ -228,7 +228,7 @@ POOLS = [
 def test_pooling(case, name, training):
     """Few distinct values make ties everywhere, and zeros in the padding win against negatives."""
     wanted = "pool" if name == "linear" else f"{name}+pool"
-    settings = dict(training=training, compiles=training and case % 2 == 1, shape=(2, 7, 8, 20))
+    settings = dict(training=training, compiles=case % 2 == 1, shape=(2, 7, 8, 20))
 
     def function(norm, x, z):
         return POOLS[case](A.get(name)(norm(tf.grad_pass_through(tf.round)(x * 2))))
@@ -326,6 +326,34 @@ def test_nan_passes_a_convolution_and_a_frozen_norm_under_xla(policy, adds):
     with tf_fused_bn.enable():
         results = tf.function(function, jit_compile=True)(images)
     assert [np.isnan(y).sum() for y in results] == [16] * len(names)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("rows", [0, 5])
+def test_a_bias_moves_no_mean_of_a_bad_batch(rows, compiles):
+    norm, bias = L.BatchNormalization(momentum=0.75), tf.constant([4.0, 8])
+    norm.build((None, 2))
+    norm.moving_mean.assign([1, 1])
+    step = tf.function(lambda x: norm(x + bias, training=True), jit_compile=compiles)
+    with tf_fused_bn.enable():
+        step(tf.repeat([[np.inf, 1]], rows, 0))
+    assert_close(norm.moving_mean, [1, 3 if rows else 1], 1e-6)
+
+
+@pytest.mark.parametrize("is_called", [False, True])
+def test_inference_under_xla_is_folded_however_it_is_traced(is_called):
+    convolution, norm = L.Conv2D(4, 1), L.BatchNormalization()
+    norm(convolution(x := tf.random.normal(SHAPE)))
+    norm.gamma.assign([1, -2, 3, 4])
+
+    def infer(x):
+        return pool(tf.nn.relu(norm(convolution(x), training=False)))
+
+    traced = tf.function(infer, jit_compile=True)
+    with tf_fused_bn.enable():
+        (traced if is_called else traced.get_concrete_function)(x)
+    assert fusions(traced.get_concrete_function(x).graph) == []
+    assert_close(traced(x), infer(x), 2e-5)
 
 
 def test_a_bias_on_another_axis_stays():

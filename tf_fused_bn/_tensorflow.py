@@ -9,7 +9,7 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import imperative_grad, record, tape
-from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
 from tensorflow.python.framework import func_graph, op_def_registry, ops
 from tensorflow.python.ops import control_flow_util, gen_nn_ops
 from tensorflow.python.ops.parallel_for import pfor
@@ -38,6 +38,14 @@ def op_definition(op_type: str) -> Any:
 def is_under_xla() -> bool:
     graph = tf.compat.v1.get_default_graph()
     return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
+def in_xla_context_of(op: tf.Operation) -> contextlib.AbstractContextManager[None]:
+    """For after a trace. If get_concrete_function began it, its XLA context ended with it."""
+    was_inside = control_flow_util.GetContainingXLAContext(op._get_control_flow_context())
+    manager: contextlib.AbstractContextManager[None]
+    manager = polymorphic_function.OptionalXlaContext(was_inside is not None)
+    return manager
 
 
 def is_saving() -> bool:

@@ -90,12 +90,12 @@ def broadcasting(op: Op) -> Op:
         known = tf.broadcast_static_shape(x.shape, side_input[0].shape)
         whole.set_shape(known)
         side.set_shape(known)
-        y, mean, variance, *_ = op(x=whole, side_input=[side], **arguments)
+        y, mean, variance, *saved = op(x=whole, side_input=[side], **arguments)
         if arguments["is_training"] and arguments["bessel"]:
             factor = arguments["exponential_avg_factor"]
             batch = variance if factor == 1 else variance - (1 - factor) * arguments["variance"]
             variance += batch * (_bessel(x, variance) / _bessel(whole, variance) - 1)
-        return [y, mean, variance]
+        return [y, mean, variance, *saved]
 
     return call
 

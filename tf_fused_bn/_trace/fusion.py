@@ -97,9 +97,11 @@ def close(graph: Any) -> None:
     ours = [op for op in graph.get_operations() if op.type in layout.OUR_OPS]
     fusion = of(graph)
     discard(graph)
-    if ours or fusion.left_stock:
-        with graph.as_default():
+    if ours:
+        with graph.as_default(), _tensorflow.in_xla_context_of(ours[0]):
             fusion.close()
             concatenations.join_again(graph)
             frozen.sum_from_y(graph)
             layout.keep_channels_last(graph)
+    elif fusion.left_stock:
+        report.log(graph.name, [], fusion.left_stock)

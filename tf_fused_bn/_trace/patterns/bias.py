@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import operands
 from tf_fused_bn._ops.broadcasting import Op
 from tf_fused_bn._trace.chain import Chain
@@ -51,6 +52,12 @@ def _with_bias(bias: tf.Tensor, op: Op) -> Op:
         # The norm cancels the bias. Through this its gradient is zero, and not None, at no cost.
         x, _ = tf.identity_n([x, bias])
         shift = tf.stop_gradient(shift)
+        if (
+            _tensorflow.is_under_xla()
+        ):  # It fuses what follows the op, but launches what precedes it.
+            y, new_mean, variance, batch_mean, *_ = op(x=x, mean=mean, **arguments)
+            moved = new_mean + arguments["exponential_avg_factor"] * shift
+            return y, tf.where(tf.math.is_nan(batch_mean), new_mean, moved), variance
         old = mean - shift if operands.is_given(mean) else mean
         y, new_mean, variance, *_ = op(x=x, mean=old, **arguments)
         return y, new_mean + shift, variance

@@ -20,7 +20,9 @@ _SETTINGS = ("strides", "padding", "explicit_paddings", "data_format", "dilation
 def match(chain: Chain) -> None:
     if chain.attributes["is_training"] or not _tensorflow.is_under_xla() or not chain.is_native:
         return
-    if len(chain.channel_axes) != 1 or not chain.can_be_replaced():
+    if len(chain.channel_axes) != 1 or chain.attributes["pool_window"]:
+        return
+    if not chain.can_be_replaced():
         return
     if broadcasting.broadcasting in chain.wrappers:  # A plain add does that itself.
         chain.wrappers.remove(broadcasting.broadcasting)

@@ -60,8 +60,8 @@ def _why_not(chain: Chain, pool: tf.Operation, zeros: list[int] | None) -> str |
     if 0 in sides.as_list():
         return "its images are empty"
     if _tensorflow.is_under_xla():
-        if not chain.attributes["is_training"]:
-            return "with given statistics, XLA fuses it itself"
+        if not chain.attributes["is_training"] and not _tensorflow.is_recorded([chain.result]):
+            return "in inference, XLA fuses it itself"
         if not sides.is_fully_defined():
             return "XLA may pad images of unknown size"
     return None
