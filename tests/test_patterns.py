@@ -356,6 +356,25 @@ def test_inference_under_xla_is_folded_however_it_is_traced(is_called):
     assert_close(traced(x), infer(x), 2e-5)
 
 
+@pytest.mark.parametrize(
+    "convolve, settings, is_taken",
+    [
+        (tf.nn.depthwise_conv2d, dict(strides=[1, 2, 2, 1], padding="VALID"), True),
+        (tf.nn.conv2d, dict(strides=2, padding="VALID"), True),
+        (tf.nn.conv2d, dict(strides=1, padding="VALID", dilations=2), True),
+        (tf.nn.conv2d, dict(strides=2, padding="SAME"), False),
+    ],
+)
+@pytest.mark.parametrize("zeros", [(0, 1, 0, 1), (4, 0, 1, 3)])
+def test_padding_moves_into_a_convolution_under_xla(zeros, convolve, settings, is_taken):
+    def function(norm, x, z):
+        kernel = tf.transpose(z[:, :3, :2], [0, 1, 3, 2])
+        return convolve(pad(tf.nn.relu6(norm(x)), *zeros), kernel, **settings)
+
+    types = check(function, "relu6", compiles=True)
+    assert types.isdisjoint({"Pad", "Slice"}) == is_taken
+
+
 def test_a_bias_on_another_axis_stays():
     bias = tf.constant([1.0, 2, 3, 4])
     types = check(lambda norm, x, z: norm(tf.nn.bias_add(x, bias)), "norm", axis=1)

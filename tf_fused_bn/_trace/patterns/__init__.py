@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tf_fused_bn._trace.chain import Chain
-from tf_fused_bn._trace.patterns import activation, add, bias, fold, pool
+from tf_fused_bn._trace.patterns import activation, add, bias, fold, padding, pool
 
 # Each runs on all of a graph's chains before the next, so an earlier one has first pick.
 PATTERNS: tuple[Callable[[Chain], None], ...] = (
@@ -13,4 +13,5 @@ PATTERNS: tuple[Callable[[Chain], None], ...] = (
     pool.match,
     bias.match,
     fold.match,
+    padding.match,
 )

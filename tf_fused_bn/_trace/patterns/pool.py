@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._trace.chain import Chain, scalar
+from tf_fused_bn._trace.patterns.padding import image_zeros
 
 _WINDOWS = ([1, 2, 2, 1], [1, 3, 3, 1])
 _MOST_ZEROS = 2
@@ -35,13 +36,10 @@ def match(chain: Chain) -> None:
 
 
 def _zeros(pad: tf.Operation) -> list[int]:
-    """Top, bottom, left and right. Empty if it pads in any other way."""
-    counts = tf.get_static_value(pad.inputs[1])
-    if counts is None or counts.shape != (4, 2) or counts[[0, 3]].any():
-        return []
-    if counts.max() > _MOST_ZEROS or any(scalar(fill) != 0 for fill in pad.inputs[2:]):
-        return []
-    return [int(count) for count in counts[1:3].ravel()]
+    """Empty if the op cannot pad so."""
+    zeros = image_zeros(pad)
+    is_zero = all(scalar(fill) == 0 for fill in pad.inputs[2:])
+    return zeros if is_zero and max(zeros, default=0) <= _MOST_ZEROS else []
 
 
 def _why_not(chain: Chain, pool: tf.Operation, zeros: list[int] | None) -> str | None:
