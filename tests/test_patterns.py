@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_fused_bn
 from tests.models import L
 from tests.support import assert_close, fusions, live_ops
-from tf_fused_bn._keras import keras
+from tf_fused_bn._keras import IS_LEGACY, keras
 
 SHAPE = (3, 7, 8, 4)
 A = keras.activations
@@ -365,7 +365,7 @@ def test_inference_under_xla_is_folded_however_it_is_traced(is_called):
         (tf.nn.conv2d, dict(strides=2, padding="SAME"), False),
     ],
 )
-@pytest.mark.parametrize("zeros", [(0, 1, 0, 1), (4, 0, 1, 3)])
+@pytest.mark.parametrize("zeros", [(1, 1, 0, 1), (2, 0, 1, 2), (4, 0, 0, 2)])
 def test_padding_moves_into_a_convolution_under_xla(zeros, convolve, settings, is_taken):
     def function(norm, x, z):
         kernel = tf.transpose(z[:, :3, :2], [0, 1, 3, 2])
@@ -373,6 +373,57 @@ def test_padding_moves_into_a_convolution_under_xla(zeros, convolve, settings, i
 
     types = check(function, "relu6", compiles=True)
     assert types.isdisjoint({"Pad", "Slice"}) == is_taken
+
+
+@pytest.mark.parametrize("side, paddings", [(8, [2, 2, 2, 2]), (7, [0, 1, 0, 1])])
+def test_a_strided_depthwise_convolution_pads_both_sides_alike(side, paddings):
+    def function(norm, x, z):
+        kernel = tf.transpose(z[:, :3, :1], [0, 1, 3, 2])
+        return tf.nn.depthwise_conv2d(pad(norm(x), 0, 1, 0, 1), kernel, [1, 2, 2, 1], "VALID")
+
+    graph, _ = run(function, True, compiles=True, shape=(3, side, side, 4))
+    (convolution,) = (op for op in live_ops(graph) if op.type == "DepthwiseConv2dNative")
+    assert convolution.get_attr("explicit_paddings")[2:6] == paddings
+
+
+@pytest.mark.parametrize("scales_loss", [False, True])
+def test_gradients_are_gathered_only_for_loss_scaling(scales_loss):
+    def train(enabled):
+        keras.utils.set_random_seed(0)
+        layers = [L.Dense(4), L.BatchNormalization(), L.ReLU(), L.Dense(3)]
+        model, optimizer = keras.Sequential([keras.Input((3,)), *layers]), keras.optimizers.SGD(0.1)
+        if scales_loss:
+            optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
+        model.compile(optimizer, "mse")
+        step, x = tf.function(model.train_step, jit_compile=True), tf.random.normal((9, 3))
+        with tf_fused_bn.enable():
+            enabled or tf_fused_bn.disable()
+            step((x, x))
+        return model.get_weights(), live_ops(step.get_concrete_function((x, x)).graph)
+
+    weights, ops = train(True)
+    barriers = [op for op in ops if op.type == "XlaOptimizationBarrier"]
+    assert [len(op.inputs) for op in barriers] == [2] * (scales_loss and not IS_LEGACY)
+    for found, wanted in zip(weights, train(False)[0], strict=True):
+        assert_close(found, wanted, 2e-5, 1)
+
+
+def test_gathered_gradients_may_follow_from_each_other():
+    norm = L.BatchNormalization()
+    norm(x := tf.random.normal(SHAPE))
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            inner = tf.sin(x)
+            loss = tf.cos(tf.nn.relu(norm(inner, training=True)))
+        first, second = tape.gradient(loss, [inner, x])
+        return tf.cond(x[0, 0, 0, 0] > 0, lambda: first + second, lambda: first - second)
+
+    with tf_fused_bn.enable():
+        traced = tf.function(step, jit_compile=True).get_concrete_function(x)
+    assert "XlaOptimizationBarrier" in {op.type for op in live_ops(traced.graph)}
+    assert_close(traced(x), step(x), 2e-5)
 
 
 def test_a_bias_on_another_axis_stays():

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._trace import concatenations, frozen, layout, patterns, report
+from tf_fused_bn._trace import concatenations, frozen, launches, layout, patterns, report
 from tf_fused_bn._trace.chain import FORWARD_OPS, Chain, Claims
 
 _ATTRIBUTE = "_tf_fused_bn"  # Of the graph, so that both are freed together.
@@ -23,6 +23,7 @@ class Fusion:
         self._waiting: list[tf.Operation] = []
         self.chains: list[Chain] = []
         self.watched: set[int] = set()
+        self.gradients: list[list[Any]] = []  # From each call of a tape, after a norm in training.
         self.left_stock: dict[str, str] = {}  # Batch norms that do not run our op, and why.
 
     def protect(self, tensors: Iterable[Any]) -> None:
@@ -103,5 +104,7 @@ def close(graph: Any) -> None:
             concatenations.join_again(graph)
             frozen.sum_from_y(graph)
             layout.keep_channels_last(graph)
+            for gradients in fusion.gradients:
+                launches.gather(graph, gradients)
     elif fusion.left_stock:
         report.log(graph.name, [], fusion.left_stock)

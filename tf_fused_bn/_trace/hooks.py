@@ -43,9 +43,14 @@ def tape_gradient(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if tf.inside_function() and not callers.is_exporting():
-        tapes.prepare(fusion.of(tf.compat.v1.get_default_graph()), tape, sources)
-    return original(tape, target, sources, *args, **kwargs)
+    if not tf.inside_function() or callers.is_exporting():
+        return original(tape, target, sources, *args, **kwargs)
+    fused = fusion.of(tf.compat.v1.get_default_graph())
+    tapes.prepare(fused, tape, sources)
+    gradients = original(tape, target, sources, *args, **kwargs)
+    if any(chain.attributes["is_training"] for chain in fused.chains):
+        fused.gradients.append(list(gradients))
+    return gradients
 
 
 def tape_watch(original: Callable[..., Any], tape: Any, tensor: Any) -> None:

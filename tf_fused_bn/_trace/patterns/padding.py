@@ -4,6 +4,7 @@ XLA cannot fuse the slice that is the padding's gradient into our op, so it woul
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,7 +47,31 @@ def _can_pad(op: tf.Operation, images: tf.Tensor) -> bool:
     return (op.get_attr("padding"), op.get_attr("data_format")) == (b"VALID", b"NHWC")
 
 
+def _along(
+    axis: int, convolution: tf.Operation, before: int, after: int
+) -> tuple[list[int], slice]:
+    """The padding to ask for, and the part of the result to keep.
+
+    cuDNN pads both sides alike, so XLA copies the images for any other padding. With a stride, it is
+    cheaper to pad more, and to cut the smaller result.
+    """
+    as_given = [before, after], slice(None)
+    stride, dilation = (convolution.get_attr(name)[axis] for name in ("strides", "dilations"))
+    if convolution.type != "DepthwiseConv2dNative" or before == after or stride < 2 or dilation > 1:
+        return as_given
+    size, window = convolution.inputs[0].shape[axis], convolution.inputs[1].shape[axis - 1]
+    if size is None or window is None or (size - window) % stride:
+        return as_given  # A further window could read values that none reads now.
+    skipped = max(math.ceil((after - before) / stride), 0)
+    both = before + skipped * stride
+    kept = slice(skipped, skipped + convolution.outputs[0].shape[axis])
+    return ([both, both], kept) if both < window else as_given
+
+
 def _with_convolution(convolution: tf.Operation, zeros: list[int], op: Op) -> Op:
+    vertical, rows = _along(1, convolution, *zeros[:2])
+    horizontal, columns = _along(2, convolution, *zeros[2:])
+
     def call(**arguments: Any) -> Sequence[tf.Tensor]:
         y, *statistics = op(**arguments)
         result = getattr(tf.raw_ops, convolution.type)(
@@ -55,8 +80,8 @@ def _with_convolution(convolution: tf.Operation, zeros: list[int], op: Op) -> Op
             strides=convolution.get_attr("strides"),
             dilations=convolution.get_attr("dilations"),
             padding="EXPLICIT",
-            explicit_paddings=[0, 0, *zeros, 0, 0],
+            explicit_paddings=[0, 0, *vertical, *horizontal, 0, 0],
         )
-        return result, *statistics
+        return result[:, rows, columns], *statistics
 
     return call
