@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 
@@ -35,7 +36,8 @@ def _work(row: Row, device: str, variants: list[str], parent: Connection) -> Non
     if not tf.config.list_logical_devices(device.upper()):
         sys.exit(f"TensorFlow sees no {device}.")
     steps = {variant: whole_step.prepare(row, variant) for variant in variants}
-    whole_step.warm_up(row, steps.values())
+    for step in steps.values():  # In turn, or XLA would tune each convolution in each variant.
+        whole_step.seconds(step, 3)
     parent.send("ready")
     parent.recv()
     parent.send(whole_step.measure(steps))
@@ -94,7 +96,11 @@ def main(argv: Sequence[str]) -> int:
     chosen = list(dict.fromkeys(matches))
     if not chosen:
         raise app.UsageError(f"No row matches {patterns}. They are {' '.join(map(str, table))}")
-    return 0 if run(device, chosen) else 1
+    # Tuning takes most of a run. The rows share its results, and skip its checks of cuDNN.
+    with tempfile.TemporaryDirectory() as tuned:
+        tuning = f"--xla_gpu_per_fusion_autotune_cache_dir={tuned} --xla_gpu_autotune_level=2"
+        os.environ["XLA_FLAGS"] = f"{tuning} {os.environ.get('XLA_FLAGS', '')}"
+        return 0 if run(device, chosen) else 1
 
 
 if __name__ == "__main__":

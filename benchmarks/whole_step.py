@@ -4,8 +4,7 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -50,11 +49,6 @@ def prepare(row: Row, variant: str) -> Step:
     with tf_fused_bn.enable() if variant == "enable" else contextlib.nullcontext():
         step.get_concrete_function(*batch)
     return lambda: step(*batch)
-
-
-def warm_up(row: Row, steps: Iterable[Step]) -> None:
-    with ThreadPoolExecutor(None if row.compiles else 1) as pool:  # XLA takes up to minutes each.
-        list(pool.map(lambda step: seconds(step, 3), steps))
 
 
 def seconds(step: Step, count: int) -> float:

@@ -10,46 +10,10 @@ import tensorflow as tf
 import tf_fused_bn
 from tests.models import L
 from tests.support import assert_close, fusions, live_ops
-from tf_fused_bn._keras import IS_LEGACY, keras
+from tests.traced import SHAPE, check, pad, pool, run
+from tf_fused_bn._keras import keras
 
-SHAPE = (3, 7, 8, 4)
 A = keras.activations
-
-
-def run(function, enabled, dtype="float32", training=True, compiles=False, shape=SHAPE, **settings):
-    """`function(norm, x, z)` and its gradients. Returns the graph, and all results."""
-    rng = np.random.default_rng(0)
-    norm = L.BatchNormalization(momentum=0.5, dtype=dtype, name="bn", **settings)
-    norm.build(shape)
-    # Some scales are negative. With a scale and an offset of 0, all of a channel is on the kink.
-    norm.gamma.assign(np.resize([1.5, -2, 3, 0], norm.gamma.shape))
-    norm.beta.assign(np.resize([0.5, 1, -1, 0], norm.beta.shape))
-    x, z = (tf.cast(rng.normal(size=shape), norm.compute_dtype) for _ in range(2))
-
-    def step(x, z):
-        with tf.GradientTape() as tape:
-            tape.watch([x, z])
-            y = function(lambda v: norm(v, training=training), x, z)
-            loss = [tf.sin(tf.cast(v, "float64") + 0.5) for v in tf.nest.flatten(y)]
-        return y, tape.gradient(loss, [x, z, norm.gamma, norm.beta], unconnected_gradients="zero")
-
-    traced = tf.function(step, jit_compile=compiles, autograph=False)
-    (tf_fused_bn.enable if enabled else tf_fused_bn.disable)()
-    try:
-        results = traced(x, z)
-    finally:
-        tf_fused_bn.disable()
-    return traced.get_concrete_function(x, z).graph, tf.nest.flatten([results, norm.get_weights()])
-
-
-def check(function, wanted, tolerance=2e-5, **settings):
-    graph, found = run(function, True, **settings)
-    assert fusions(graph) == ([wanted] if isinstance(wanted, str) else wanted)
-    # Not under XLA, which rounds equal values differently from place to place, and so breaks ties.
-    stock = run(function, False, **settings | {"compiles": False})[1]
-    for a, b in zip(found, stock, strict=True):
-        assert_close(a, b, tolerance, 1)
-    return {op.type for op in live_ops(graph)}
 
 
 def by_hand(dtype):
@@ -138,14 +102,6 @@ def guided(v):
 def after(other, function, v):
     with tf.control_dependencies([tf.identity(other)]):
         return function(v)
-
-
-def pool(v, window=3, stride=2, padding="SAME"):
-    return tf.nn.max_pool2d(v, window, stride, padding)
-
-
-def pad(v, top=1, bottom=1, left=1, right=1, **fill):
-    return tf.pad(v, [[0, 0], [top, bottom], [left, right], [0, 0]], **fill)
 
 
 @pytest.mark.parametrize(
@@ -308,26 +264,6 @@ def test_bias(make, shape, axis, training, compiles, caplog):
     assert np.any(found[-2]) != training  # In training, exactly zero.
 
 
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
-@pytest.mark.parametrize("adds", [False, True])
-def test_nan_passes_a_convolution_and_a_frozen_norm_under_xla(policy, adds):
-    convolution, norm = L.Conv2D(16, 1, dtype=policy), L.BatchNormalization(dtype=policy)
-    x = np.ones((2, 4, 4, 16), convolution.compute_dtype)
-    x[0, 0, 0, 0] = np.nan
-    names = "relu", "relu6", "leaky_relu", "elu"
-
-    def function(images):
-        values = [norm(convolution(x), training=False) for x in images]
-        values = [v + x if adds else v for v, x in zip(values, images, strict=True)]
-        return [getattr(tf.nn, name)(v) for name, v in zip(names, values, strict=True)]
-
-    images = [tf.constant(x) for _ in names]
-    function(images)
-    with tf_fused_bn.enable():
-        results = tf.function(function, jit_compile=True)(images)
-    assert [np.isnan(y).sum() for y in results] == [16] * len(names)
-
-
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("rows", [0, 5])
 def test_a_bias_moves_no_mean_of_a_bad_batch(rows, compiles):
@@ -340,125 +276,10 @@ def test_a_bias_moves_no_mean_of_a_bad_batch(rows, compiles):
     assert_close(norm.moving_mean, [1, 3 if rows else 1], 1e-6)
 
 
-@pytest.mark.parametrize("is_called", [False, True])
-def test_inference_under_xla_is_folded_however_it_is_traced(is_called):
-    convolution, norm = L.Conv2D(4, 1), L.BatchNormalization()
-    norm(convolution(x := tf.random.normal(SHAPE)))
-    norm.gamma.assign([1, -2, 3, 4])
-
-    def infer(x):
-        return pool(tf.nn.relu(norm(convolution(x), training=False)))
-
-    traced = tf.function(infer, jit_compile=True)
-    with tf_fused_bn.enable():
-        (traced if is_called else traced.get_concrete_function)(x)
-    assert fusions(traced.get_concrete_function(x).graph) == []
-    assert_close(traced(x), infer(x), 2e-5)
-
-
-@pytest.mark.parametrize(
-    "convolve, settings, is_taken",
-    [
-        (tf.nn.depthwise_conv2d, dict(strides=[1, 2, 2, 1], padding="VALID"), True),
-        (tf.nn.conv2d, dict(strides=2, padding="VALID"), True),
-        (tf.nn.conv2d, dict(strides=1, padding="VALID", dilations=2), True),
-        (tf.nn.conv2d, dict(strides=2, padding="SAME"), False),
-    ],
-)
-@pytest.mark.parametrize("zeros", [(1, 1, 0, 1), (2, 0, 1, 2), (4, 0, 0, 2)])
-def test_padding_moves_into_a_convolution_under_xla(zeros, convolve, settings, is_taken):
-    def function(norm, x, z):
-        kernel = tf.transpose(z[:, :3, :2], [0, 1, 3, 2])
-        return convolve(pad(tf.nn.relu6(norm(x)), *zeros), kernel, **settings)
-
-    types = check(function, "relu6", compiles=True)
-    assert types.isdisjoint({"Pad", "Slice"}) == is_taken
-
-
-@pytest.mark.parametrize("side, paddings", [(8, [2, 2, 2, 2]), (7, [0, 1, 0, 1])])
-def test_a_strided_depthwise_convolution_pads_both_sides_alike(side, paddings):
-    def function(norm, x, z):
-        kernel = tf.transpose(z[:, :3, :1], [0, 1, 3, 2])
-        return tf.nn.depthwise_conv2d(pad(norm(x), 0, 1, 0, 1), kernel, [1, 2, 2, 1], "VALID")
-
-    graph, _ = run(function, True, compiles=True, shape=(3, side, side, 4))
-    (convolution,) = (op for op in live_ops(graph) if op.type == "DepthwiseConv2dNative")
-    assert convolution.get_attr("explicit_paddings")[2:6] == paddings
-
-
-@pytest.mark.parametrize("scales_loss", [False, True])
-def test_gradients_are_gathered_only_for_loss_scaling(scales_loss):
-    def train(enabled):
-        keras.utils.set_random_seed(0)
-        layers = [L.Dense(4), L.BatchNormalization(), L.ReLU(), L.Dense(3)]
-        model, optimizer = keras.Sequential([keras.Input((3,)), *layers]), keras.optimizers.SGD(0.1)
-        if scales_loss:
-            optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
-        model.compile(optimizer, "mse")
-        step, x = tf.function(model.train_step, jit_compile=True), tf.random.normal((9, 3))
-        with tf_fused_bn.enable():
-            enabled or tf_fused_bn.disable()
-            step((x, x))
-        return model.get_weights(), live_ops(step.get_concrete_function((x, x)).graph)
-
-    weights, ops = train(True)
-    barriers = [op for op in ops if op.type == "XlaOptimizationBarrier"]
-    assert [len(op.inputs) for op in barriers] == [2] * (scales_loss and not IS_LEGACY)
-    for found, wanted in zip(weights, train(False)[0], strict=True):
-        assert_close(found, wanted, 2e-5, 1)
-
-
-def test_gathered_gradients_may_follow_from_each_other():
-    norm = L.BatchNormalization()
-    norm(x := tf.random.normal(SHAPE))
-
-    def step(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            inner = tf.sin(x)
-            loss = tf.cos(tf.nn.relu(norm(inner, training=True)))
-        first, second = tape.gradient(loss, [inner, x])
-        return tf.cond(x[0, 0, 0, 0] > 0, lambda: first + second, lambda: first - second)
-
-    with tf_fused_bn.enable():
-        traced = tf.function(step, jit_compile=True).get_concrete_function(x)
-    assert "XlaOptimizationBarrier" in {op.type for op in live_ops(traced.graph)}
-    assert_close(traced(x), step(x), 2e-5)
-
-
 def test_a_bias_on_another_axis_stays():
     bias = tf.constant([1.0, 2, 3, 4])
     types = check(lambda norm, x, z: norm(tf.nn.bias_add(x, bias)), "norm", axis=1)
     assert "BiasAdd" in types
-
-
-@pytest.mark.parametrize("compiles", [False, True])
-def test_nested_concatenations_are_joined_again_under_xla(compiles):
-    def function(norm, x, z):
-        whole = tf.concat([tf.concat([x[..., :1], z[..., :1]], 3), tf.sin(x[..., 2:])], -1)
-        return tf.nn.relu(norm(whole)), whole
-
-    assert ("XlaOptimizationBarrier" in check(function, "relu", compiles=compiles)) == compiles
-
-
-def test_second_order_through_joined_concatenations():
-    def penalty_gradient():
-        @tf.function(jit_compile=True)
-        def slope(x):
-            with tf.GradientTape() as tape:
-                tape.watch(x)
-                whole = tf.concat([tf.concat([x, x * x], 1), tf.cos(x)], 1)
-                y = tf.sin(tf_fused_bn.fused_batch_norm(whole, None, None)[0])
-            return tape.gradient(y, x)
-
-        with tf.GradientTape() as outer:
-            outer.watch(x := tf.random.stateless_normal((9, 2), [1, 2]))
-            penalty = slope(x) ** 2
-        return outer.gradient(penalty, x)
-
-    wanted = penalty_gradient()
-    with tf_fused_bn.enable():
-        assert_close(penalty_gradient(), wanted, 2e-5)
 
 
 @pytest.mark.parametrize("name", ["relu", "linear"])

@@ -1,0 +1,54 @@
+"""Traces a norm and its neighbours with and without enable(), and compares them."""
+
+import numpy as np
+import tensorflow as tf
+
+import tf_fused_bn
+from tests.models import L
+from tests.support import assert_close, fusions, live_ops
+
+SHAPE = (3, 7, 8, 4)
+
+
+def run(function, enabled, dtype="float32", training=True, compiles=False, shape=SHAPE, **settings):
+    """`function(norm, x, z)` and its gradients. Returns the graph, and all results."""
+    rng = np.random.default_rng(0)
+    norm = L.BatchNormalization(momentum=0.5, dtype=dtype, name="bn", **settings)
+    norm.build(shape)
+    # Some scales are negative. With a scale and an offset of 0, all of a channel is on the kink.
+    norm.gamma.assign(np.resize([1.5, -2, 3, 0], norm.gamma.shape))
+    norm.beta.assign(np.resize([0.5, 1, -1, 0], norm.beta.shape))
+    x, z = (tf.cast(rng.normal(size=shape), norm.compute_dtype) for _ in range(2))
+
+    def step(x, z):
+        with tf.GradientTape() as tape:
+            tape.watch([x, z])
+            y = function(lambda v: norm(v, training=training), x, z)
+            loss = [tf.sin(tf.cast(v, "float64") + 0.5) for v in tf.nest.flatten(y)]
+        return y, tape.gradient(loss, [x, z, norm.gamma, norm.beta], unconnected_gradients="zero")
+
+    traced = tf.function(step, jit_compile=compiles, autograph=False)
+    (tf_fused_bn.enable if enabled else tf_fused_bn.disable)()
+    try:
+        results = traced(x, z)
+    finally:
+        tf_fused_bn.disable()
+    return traced.get_concrete_function(x, z).graph, tf.nest.flatten([results, norm.get_weights()])
+
+
+def check(function, wanted, tolerance=2e-5, **settings):
+    graph, found = run(function, True, **settings)
+    assert fusions(graph) == ([wanted] if isinstance(wanted, str) else wanted)
+    # Not under XLA, which rounds equal values differently from place to place, and so breaks ties.
+    stock = run(function, False, **settings | {"compiles": False})[1]
+    for a, b in zip(found, stock, strict=True):
+        assert_close(a, b, tolerance, 1)
+    return {op.type for op in live_ops(graph)}
+
+
+def pool(v, window=3, stride=2, padding="SAME"):
+    return tf.nn.max_pool2d(v, window, stride, padding)
+
+
+def pad(v, top=1, bottom=1, left=1, right=1, **fill):
+    return tf.pad(v, [[0, 0], [top, bottom], [left, right], [0, 0]], **fill)
