@@ -52,9 +52,9 @@ def _with_bias(bias: tf.Tensor, op: Op) -> Op:
         # The norm cancels the bias. Through this its gradient is zero, and not None, at no cost.
         x, _ = tf.identity_n([x, bias])
         shift = tf.stop_gradient(shift)
-        if (
-            _tensorflow.is_under_xla()
-        ):  # It fuses what follows the op, but launches what precedes it.
+        if _tensorflow.is_under_xla():
+            # XLA fuses what follows the op, while what precedes it costs a launch. For a bad batch,
+            # the op gives a NaN batch mean and leaves the running one alone.
             y, new_mean, variance, batch_mean, *_ = op(x=x, mean=mean, **arguments)
             moved = new_mean + arguments["exponential_avg_factor"] * shift
             return y, tf.where(tf.math.is_nan(batch_mean), new_mean, moved), variance
