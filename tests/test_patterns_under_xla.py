@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_fused_bn
 from tests.models import L
 from tests.support import assert_close, fusions, live_ops
-from tests.traced import SHAPE, check, pad, pool, run
+from tests.traced import SHAPE, check, pad, pool, run, switched
 from tf_fused_bn._keras import IS_LEGACY, keras
 
 
@@ -87,8 +87,7 @@ def test_gradients_are_gathered_only_for_loss_scaling(scales_loss):
             optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
         model.compile(optimizer, "mse")
         step, x = tf.function(model.train_step, jit_compile=True), tf.random.normal((9, 3))
-        with tf_fused_bn.enable():
-            enabled or tf_fused_bn.disable()
+        with switched(enabled):
             step((x, x))
         return model.get_weights(), live_ops(step.get_concrete_function((x, x)).graph)
 

@@ -1,5 +1,7 @@
 """Traces a norm and its neighbours with and without enable(), and compares them."""
 
+import contextlib
+
 import numpy as np
 import tensorflow as tf
 
@@ -8,6 +10,15 @@ from tests.models import L
 from tests.support import assert_close, fusions, live_ops
 
 SHAPE = (3, 7, 8, 4)
+
+
+@contextlib.contextmanager
+def switched(enabled):
+    """On or off inside, whatever it was before."""
+    with tf_fused_bn.enable():
+        if not enabled:
+            tf_fused_bn.disable()
+        yield
 
 
 def run(function, enabled, dtype="float32", training=True, compiles=False, shape=SHAPE, **settings):
@@ -28,11 +39,8 @@ def run(function, enabled, dtype="float32", training=True, compiles=False, shape
         return y, tape.gradient(loss, [x, z, norm.gamma, norm.beta], unconnected_gradients="zero")
 
     traced = tf.function(step, jit_compile=compiles, autograph=False)
-    (tf_fused_bn.enable if enabled else tf_fused_bn.disable)()
-    try:
+    with switched(enabled):
         results = traced(x, z)
-    finally:
-        tf_fused_bn.disable()
     return traced.get_concrete_function(x, z).graph, tf.nest.flatten([results, norm.get_weights()])
 
 
