@@ -17,9 +17,7 @@ def _speed_ups(section: str) -> dict[str, float]:
 
 def main() -> None:
     figure = Figure(figsize=(11, 4), layout="constrained")
-    figure.suptitle(
-        "enable() on an H100: Keras 3, mixed float16, batch 128, unless named. * A slow host"
-    )
+    figure.suptitle("enable() on an H100: Keras 3, mixed float16, batch 128, unless named")
     for axes, section in zip(figure.subplots(1, 2), _SECTIONS, strict=True):
         ratios = _speed_ups(section)
         axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f", padding=3)
