@@ -1,5 +1,6 @@
 """What the pass fuses, what it leaves and why, and that each gives TensorFlow's own results."""
 
+import contextlib
 import logging
 import math
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 import tf_fused_bn
 from tests.models import L
 from tests.support import assert_close, fusions, live_ops
-from tests.traced import SHAPE, check, pad, pool, run, switched
+from tests.traced import SHAPE, check, pad, pool, run
 from tf_fused_bn._keras import keras
 
 A = keras.activations
@@ -250,7 +251,7 @@ def test_bias(make, shape, axis, training, compiles, caplog):
                 loss = tf.sin(tf.nn.relu(norm(layer(x), training=training)))
             return loss, tape.gradient(loss, [layer.kernel, norm.gamma, norm.beta, layer.bias])
 
-        with switched(enabled):
+        with tf_fused_bn.enable() if enabled else contextlib.nullcontext():
             return tf.nest.flatten([norm.get_weights(), step(), tf.identity(norm.moving_mean)])
 
     with caplog.at_level(logging.INFO, "tf_fused_bn"):

@@ -1,5 +1,7 @@
 """What the pass does only under XLA."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,7 +9,7 @@ import tensorflow as tf
 import tf_fused_bn
 from tests.models import L
 from tests.support import assert_close, fusions, live_ops
-from tests.traced import SHAPE, check, pad, pool, run, switched
+from tests.traced import SHAPE, check, pad, pool, run
 from tf_fused_bn._keras import IS_LEGACY, keras
 
 
@@ -87,7 +89,7 @@ def test_gradients_are_gathered_only_for_loss_scaling(scales_loss):
             optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
         model.compile(optimizer, "mse")
         step, x = tf.function(model.train_step, jit_compile=True), tf.random.normal((9, 3))
-        with switched(enabled):
+        with tf_fused_bn.enable() if enabled else contextlib.nullcontext():
             step((x, x))
         return model.get_weights(), live_ops(step.get_concrete_function((x, x)).graph)
 

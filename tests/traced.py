@@ -12,15 +12,6 @@ from tests.support import assert_close, fusions, live_ops
 SHAPE = (3, 7, 8, 4)
 
 
-@contextlib.contextmanager
-def switched(enabled):
-    """On or off inside, whatever it was before."""
-    with tf_fused_bn.enable():
-        if not enabled:
-            tf_fused_bn.disable()
-        yield
-
-
 def run(function, enabled, dtype="float32", training=True, compiles=False, shape=SHAPE, **settings):
     """`function(norm, x, z)` and its gradients. Returns the graph, and all results."""
     rng = np.random.default_rng(0)
@@ -39,7 +30,7 @@ def run(function, enabled, dtype="float32", training=True, compiles=False, shape
         return y, tape.gradient(loss, [x, z, norm.gamma, norm.beta], unconnected_gradients="zero")
 
     traced = tf.function(step, jit_compile=compiles, autograph=False)
-    with switched(enabled):
+    with tf_fused_bn.enable() if enabled else contextlib.nullcontext():
         results = traced(x, z)
     return traced.get_concrete_function(x, z).graph, tf.nest.flatten([results, norm.get_weights()])
 
