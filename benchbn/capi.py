@@ -88,6 +88,21 @@ class Pooling(ctypes.Structure):
     ) + _fields(c_int32, "pads_with_zeros nan_rule channels_first")
 
 
+class Neighbours(ctypes.Structure):
+    _fields_ = [
+        ("pooling", Pooling),
+        *_fields(c_int32, "keeps_unpooled input_activation"),
+        ("input_negative_slope", c_double),
+        ("samples", c_int64),
+    ]
+
+
+class Buffers(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "unpooled dunpooled input_bias dbias") + _fields(
+        c_void_p, "means dmeans gate dgate mean_sums gate_sums"
+    )
+
+
 class Traits(ctypes.Structure):
     _fields_ = _fields(c_bool, "is_native runs_under_xla writes_in_place gates_relu_by_y")
 
@@ -119,14 +134,6 @@ def call(name: str, *arguments: Any) -> None:
         raise (Declined if status == _UNSUPPORTED else Error)(message)
 
 
-def call_with(pooling: Pooling | None, name: str, problem: Problem, *arguments: Any) -> None:
-    """The public function, or with pooling its private twin."""
-    if pooling is None:
-        call(name, problem, *arguments)
-    else:
-        call(f"private_{name}", problem, pooling, *arguments)
-
-
 def describe(backend: str) -> str:
     """What the back end runs on. Raises Declined if it is not available."""
     text = ctypes.c_char_p()
@@ -146,10 +153,14 @@ def backward_needs(problem: Problem, pools: bool = False) -> Needs:
     return needs
 
 
-def query_sizes(problem: Problem, pooling: Pooling | None = None) -> tuple[int, int, int]:
+def query_sizes(problem: Problem, neighbours: Neighbours | None = None) -> tuple[int, int, int]:
     """Bytes of forward workspace, backward workspace and reserve."""
     sizes = c_size_t(), c_size_t(), c_size_t()
-    call_with(pooling, "query_sizes", problem, context(), *map(ctypes.byref, sizes))
+    results = context(), *map(ctypes.byref, sizes)
+    if neighbours is None:
+        call("query_sizes", problem, *results)
+    else:
+        call("private_query_sizes", problem, neighbours, *results)
     return sizes[0].value, sizes[1].value, sizes[2].value
 
 

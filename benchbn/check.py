@@ -29,7 +29,14 @@ CHECKS = {
     "shared_device": Usage(shares_device=True),
     "replay": Usage(replays=True),
 }
-_WITH_POOLING = ("random", "exact", "bare", "misaligned", "phases")
+# The checks that go with each neighbour, beside these.
+_WITH_NEIGHBOURS = ("random", "bare", "misaligned")
+_ALSO_WITH = {
+    "pool": ("exact", "phases"),
+    "skip": ("phases",),
+    "gate": ("phases",),
+    "input_activation": ("replay", "dx_over_dy", "y_over_x"),
+}
 
 # Errors in the 2-norm. For 16 bits, the unit roundoff: one rounding of the result.
 _TOLERANCE = {"f64": 1e-12, "f32": 1e-5, "f16": 2.0**-11, "bf16": 2.0**-8}
@@ -54,8 +61,10 @@ def expand(problem: Problem) -> list[Problem]:
 def applies(name: str, device: Device, problem: Problem) -> bool:
     is_native_training = device.is_native and problem.training
     plain_slopes = problem.activation in ("none", "relu")
-    if problem.pool and (not device.is_native or name not in _WITH_POOLING):
-        return False
+    for neighbour, others in _ALSO_WITH.items():
+        is_there = getattr(problem, neighbour) != getattr(Problem, neighbour)
+        if is_there and not (device.is_native and name in (*_WITH_NEIGHBOURS, *others)):
+            return False
     return {
         "replay": is_native_training,
         "exact": is_native_training and problem.dtype == "f32" and plain_slopes,
@@ -129,7 +138,10 @@ class _Trial:
         elif self.exact and name != "dx":
             found, allowed = _largest(error), 5e-7 * _largest(wanted)
         else:
-            dtype = self.buffers[name].dtype if self.native else self.problem.dtype
+            # dbias may be summed from dx as it was rounded.
+            dtype = (
+                self.buffers[name].dtype if self.native and name != "dbias" else self.problem.dtype
+            )
             tolerance = 2e-7 if self.exact else _TOLERANCE[dtype]
             tolerance *= 1 if self.native else _CUDNN_ROUNDINGS
             found, allowed = _norm(error), tolerance * max(_norm(wanted), size)
@@ -142,6 +154,13 @@ class _Trial:
         self.step.forward()
         terms = 0 if self.native else _norm(reference.before_activation)
         yield from self.compare("y", self.blended("y", reference.y), terms)
+        yield from self.compare("unpooled", reference.unpooled)
+        if self.problem.gate:
+            yield from self.compare(
+                "means",
+                reference.means,
+                _norm(reference.unpooled) / math.sqrt(math.prod(self.problem.image) or 1),
+            )
         if not self.problem.training:
             return
         count = reference.count
@@ -180,22 +199,27 @@ class _Trial:
 
     def backward(self) -> Iterator[str]:
         reference, dy = self.reference, self.given["dy"]
+        dunpooled = self.given.get("dunpooled", 0)
         # Rounding may put a value on either side of a kink, so no gradient arrives near one.
         margin = 1e-4 if self.native else 32 * max(_TOLERANCE[self.problem.dtype], 1e-5)
         for kink in KINKS.get(self.problem.activation, ()):
             is_near = abs(reference.before_activation - kink) <= margin
+            dunpooled = dunpooled * ~is_near
             if reference.pool:
                 is_near = Pool(self.xp, self.problem, is_near * 1.0).y > 0
             dy = dy * ~is_near
         if reference.pool:
             dy = dy * reference.pool.is_clear(4 * max(_TOLERANCE[self.problem.dtype], 1e-5))
         self.put("dy", dy)
+        if self.problem.skip:
+            self.put("dunpooled", dunpooled)
         if self.usage.data_blend != (1, 0):
             self.put("y", reference.y)
         self.fill_destinations("dx", "dz", "dscale", "doffset")
         self.step.backward()
         sizes = {"dx": _norm(reference.gain * dy), "dz": 0.0}
-        for name, wanted in reference.gradients(dy).items():
+        sizes["dbias"] = sizes["dx"]
+        for name, wanted in reference.gradients(dy, dunpooled).items():
             yield from self.compare(name, self.blended(name, wanted), sizes.get(name, _norm(dy)))
 
     def untouched(self) -> Iterator[str]:
@@ -203,7 +227,7 @@ class _Trial:
         for name, buffer in self.buffers.items():
             if not buffer.guards_are_intact():
                 yield f"the guard bytes around {name} were overwritten"
-            if name in self.given and name not in ("dy", *overwritten):
+            if name in self.given and name not in ("dy", "dunpooled", *overwritten):
                 if (buffer.stored(self.xp) != memory.encode(self.given[name], buffer.dtype)).any():
                     yield f"the input {name} was changed"
 

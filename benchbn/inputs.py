@@ -1,5 +1,6 @@
 """Seeded inputs for the checks, in float64."""
 
+import math
 from typing import Any
 
 from benchbn.memory import Array
@@ -10,7 +11,7 @@ def random_inputs(xp: Any, problem: Problem, seed: int) -> dict[str, Array]:
     rng = xp.random.default_rng(seed)
     channels = problem.shape[1]
     mean, deviation = 2 * rng.standard_normal(channels), 0.5 + rng.random(channels)
-    return {
+    inputs = {
         "x": rng.standard_normal(problem.shape) * deviation[:, None] + mean[:, None],
         "side_input": rng.standard_normal(problem.shape),
         "dy": rng.standard_normal(problem.result_shape) + 0.25,
@@ -19,6 +20,14 @@ def random_inputs(xp: Any, problem: Problem, seed: int) -> dict[str, Array]:
         "mean": mean + 0.25,
         "variance": deviation**2,
     }
+    if problem.input_activation != "none":
+        inputs["input_bias"] = rng.standard_normal(channels) / 2 - mean
+    if problem.skip:
+        inputs["dunpooled"] = rng.standard_normal(problem.shape) + 0.25
+    if problem.gate:
+        inputs["gate"] = rng.random((problem.batch, channels))
+        inputs["dmeans"] = rng.standard_normal((problem.batch, channels)) * math.prod(problem.image)
+    return inputs
 
 
 def exact_inputs(xp: Any, problem: Problem, seed: int) -> dict[str, Array]:

@@ -27,6 +27,9 @@ _WORDS: dict[str, tuple[str, Any]] = {
     **{name: ("mode", name) for name in capi.MODES},
     **{name: ("activation", name) for name in capi.ACTIVATIONS},
     **{name: ("pool", name) for name in POOLS},
+    **{f"in_{name}": ("input_activation", name) for name in capi.ACTIVATIONS[1:]},
+    "skip": ("skip", True),
+    "gate": ("gate", True),
     "nhwc": ("layout", "nhwc"),
     "nchw": ("layout", "nchw"),
     "add": ("add", "before"),
@@ -54,6 +57,9 @@ class Problem:
     epsilon: float = 1e-3
     adds_after: bool = False  # With `add`: after the activation.
     pool: str = ""  # One of POOLS, after the activation.
+    skip: bool = False  # With a pool: the value before it is a result too.
+    input_activation: str = "none"  # After a bias, and before the norm.
+    gate: bool = False  # Squeeze-excite, after the activation.
     repeats: int = 1  # Its weight in a total time.
     # The fields that its string set, which no flag or suite overrides.
     stated: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
@@ -67,6 +73,10 @@ class Problem:
         if self.layout == "nchw":
             return self.batch, self.channels, area
         return self.batch * area, self.channels, 1
+
+    @property
+    def has_neighbours(self) -> bool:
+        return bool(self.pool or self.gate or self.input_activation != "none")
 
     @property
     def pooled_image(self) -> tuple[int, ...]:
@@ -105,9 +115,12 @@ class Problem:
             self.dtype,
             self.layout,
             self.mode if self.mode != "persistent" else "",
+            f"in_{self.input_activation}" if self.input_activation != "none" else "",
             ("add_after" if self.adds_after else "add") if self.add else "",
             self.activation,
             self.pool,
+            "skip" * self.skip,
+            "gate" * self.gate,
             "training" if self.training else "inference",
             f"eps{self.epsilon!r}" if self.epsilon != Problem.epsilon else "",
         ]
@@ -159,6 +172,11 @@ class _Parser:
         hint = f"did you mean {close[0]}?" if close else f"use {', '.join(_WORDS)}, eps1e-5 or x3"
         raise self.error(index, f"{word[:40]!r} is not an option: {hint}")
 
+    def require(self, fields: dict[str, Any], what: str, **needed: Any) -> None:
+        for name, value in needed.items():
+            if fields.setdefault(name, value) != value:
+                raise self.error(0, f"{what} goes with no {name.replace('_', ' ')}: remove one")
+
     def problem(self) -> Problem:
         shape, *words = self.text.split(",")
         fields = self.shape(shape.rstrip())
@@ -179,6 +197,14 @@ class _Parser:
                     0, "a pool needs 2-D images that hold its window, and no add or mode"
                 )
             fields |= needed
+        if "skip" in fields and "pool" not in fields:
+            raise self.error(0, "a skip needs a pool: add one, such as pool2")
+        if "input_activation" in fields:
+            self.require(fields, "an activation before the norm", activation="none")
+        if "gate" in fields:
+            self.require(
+                fields, "a gate", mode="persistent", add=False, pool="", input_activation="none"
+            )
         return Problem(**fields, stated=frozenset(fields))
 
 

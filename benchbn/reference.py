@@ -100,11 +100,16 @@ class Pool:
 
 
 class Reference:
-    """`inputs` has x, scale, offset, mean, variance and maybe side_input."""
+    """`inputs` has x, scale, offset, mean, variance and maybe those of the neighbours."""
 
     def __init__(self, xp: Any, problem: Problem, inputs: dict[str, Array]) -> None:
-        x = inputs["x"]
-        self._training, self._adds_after = problem.training, problem.adds_after
+        self._problem, self._inputs = problem, inputs
+        x = (
+            inputs["x"] + _per_channel(inputs["input_bias"])
+            if "input_bias" in inputs
+            else inputs["x"]
+        )
+        x, self._input_slope = activate(xp, problem.input_activation, x)
         self.count = max(x.shape[0] * x.shape[2], 1)
         self.mean, self.variance = inputs["mean"], inputs["variance"]
         if problem.training:
@@ -120,19 +125,33 @@ class Reference:
         self.before_activation = normalized if problem.adds_after else normalized + side
         activated, self._slope = activate(xp, problem.activation, self.before_activation)
         self.y = activated + side if problem.adds_after else activated
+        self.unpooled = self.y
+        if problem.gate:
+            self.means = self._by_sample(self.y).sum((1, 3)) / math.prod(problem.image)
+            self.y = self._times(self.y, inputs["gate"])
         self.pool = Pool(xp, problem, self.y) if problem.pool else None
         if self.pool:
             self.y = self.pool.y
 
-    def gradients(self, dy: Array) -> dict[str, Array]:
-        dz = (self.pool.gradient(dy) if self.pool else dy) * self._slope
+    def _by_sample(self, values: Array) -> Array:
+        outer, channels, inner = self._problem.shape
+        return values.reshape(
+            self._problem.batch, outer // max(self._problem.batch, 1), channels, inner
+        )
+
+    def _times(self, values: Array, factors: Array) -> Array:
+        return (self._by_sample(values) * factors[:, None, :, None]).reshape(values.shape)
+
+    def gradients(self, dy: Array, dunpooled: Array = 0) -> dict[str, Array]:
+        found, arrived = {}, self.pool.gradient(dy) + dunpooled if self.pool else dy
+        if self._problem.gate:
+            found["dgate"] = self._by_sample(dy * self.unpooled).sum((1, 3))
+            shares = self._inputs["dmeans"] / max(math.prod(self._problem.image), 1)
+            arrived = self._times(dy, self._inputs["gate"]) + self._times(dy * 0 + 1, shares)
+        dz = arrived * self._slope
         doffset = dz.sum((0, 2))
         dscale = (dz * self._unit).sum((0, 2))
         pull = (_per_channel(doffset) + self._unit * _per_channel(dscale)) / self.count
-        dx = self.gain * (dz - pull if self._training else dz)
-        return {
-            "dx": dx,
-            "dz": dy if self._adds_after else dz,
-            "dscale": dscale,
-            "doffset": doffset,
-        }
+        dx = self.gain * (dz - pull if self._problem.training else dz) * self._input_slope
+        found |= {"dx": dx, "dz": dy if self._problem.adds_after else dz}
+        return found | {"dscale": dscale, "doffset": doffset, "dbias": dx.sum((0, 2))}

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+from typing import Any
 
 from benchbn import capi
 from benchbn.memory import Buffer, Device
@@ -49,9 +50,19 @@ def description(device: Device, problem: Problem, usage: Usage) -> capi.Problem:
     )
 
 
-def _pooling(problem: Problem) -> capi.Pooling | None:
-    if not problem.pool:
+def _neighbours(problem: Problem) -> capi.Neighbours | None:
+    if not problem.has_neighbours:
         return None
+    return capi.Neighbours(
+        pooling=_pooling(problem) if problem.pool else capi.Pooling(),
+        keeps_unpooled=problem.skip,
+        input_activation=capi.ACTIVATIONS.index(problem.input_activation),
+        input_negative_slope=NEGATIVE_SLOPE,
+        samples=problem.batch * problem.gate,
+    )
+
+
+def _pooling(problem: Problem) -> capi.Pooling:
     window, zeros = POOLS[problem.pool]
     sizes = *problem.image, *problem.pooled_image, window, *problem.padding
     return capi.Pooling(
@@ -64,7 +75,7 @@ class Step:
         self.device, self.problem = device, problem
         self.usage = usage = usage or Usage()
         self.description = description(device, problem, usage)
-        self.pooling = _pooling(problem)
+        self.neighbours = _neighbours(problem)
         self.buffers = self._allocate()
         self.forward_args = capi.ForwardArgs(blend=capi.Blend(*usage.data_blend))
         self.backward_args = capi.BackwardArgs(
@@ -73,21 +84,33 @@ class Step:
         )
         self._bind(self.forward_args, ())
         self._bind(self.backward_args, usage.absent_in_backward)
+        self._forward_buffers = self._private_buffers("unpooled input_bias means mean_sums gate")
+        self._backward_buffers = self._private_buffers(
+            "dunpooled input_bias dbias dmeans mean_sums gate dgate gate_sums"
+        )
 
     def _allocate(self) -> dict[str, Buffer]:
         device, problem, usage = self.device, self.problem, self.usage
-        tensors = ["x", "y"] + ["side_input"] * problem.add
+        tensors = ["x", "y"] + ["side_input"] * problem.add + ["unpooled"] * problem.skip
         if usage.backward:
-            tensors += ["dy", "dx"] + ["dz"] * problem.add
+            tensors += ["dy", "dx"] + ["dz"] * problem.add + ["dunpooled"] * problem.skip
         vectors = ["scale", "offset", "mean", "variance", "dscale", "doffset"]
         if problem.training:
             vectors += ["running_mean", "running_variance", "saved_mean", "saved_inv_variance"]
+        if problem.input_activation != "none":
+            vectors += ["input_bias", "dbias"]
         real = "f64" if problem.dtype == "f64" else "f32"
         shapes = {n: problem.result_shape if n in ("y", "dy") else problem.shape for n in tensors}
         buffers = {n: Buffer(device, shapes[n], problem.dtype, usage.shift) for n in tensors}
         buffers |= {name: Buffer(device, problem.shape[1:2], real) for name in vectors}
+        if problem.gate:
+            for name in ("means", "dmeans", "gate", "dgate", "mean_sums", "gate_sums"):
+                rows = (2,) * name.endswith("sums")
+                buffers[name] = Buffer(device, (problem.batch, *rows, problem.channels), real)
         names = "forward_workspace", "backward_workspace", "reserve"
-        for name, size in zip(names, capi.query_sizes(self.description, self.pooling), strict=True):
+        for name, size in zip(
+            names, capi.query_sizes(self.description, self.neighbours), strict=True
+        ):
             buffers[name] = Buffer(device, (size,), "u8")
         if usage.in_phases:
             buffers["table"] = Buffer(device, (3, problem.shape[1]), "f64")
@@ -100,13 +123,32 @@ class Step:
                 setattr(args, name, buffer.address)
         args.reserve_bytes = self.buffers["reserve"].size if args.reserve else 0
 
+    def _private_buffers(self, names: str) -> capi.Buffers:
+        return capi.Buffers(
+            **{n: self.buffers[n].address for n in names.split() if n in self.buffers}
+        )
+
+    def _call(self, name: str, args: ctypes.Structure, *rest: Any) -> None:
+        """The public function where there is one that serves, and otherwise the private."""
+        if self.neighbours is None and name != "replay":
+            return capi.call(name, self.description, args, *rest)
+        is_forward = isinstance(args, capi.ForwardArgs)
+        buffers = self._forward_buffers if is_forward else self._backward_buffers
+        neighbours = self.neighbours or capi.Neighbours()
+        capi.call(f"private_{name}", self.description, neighbours, args, buffers, *rest)
+
     def forward(self) -> None:
         on, args = self.device.execution(self.buffers["forward_workspace"]), self.forward_args
         if self.usage.in_phases:
             table = ctypes.c_void_p(self.buffers["table"].address)
             capi.call("moments", self.description, ctypes.c_void_p(args.x), table, on)
             args.replica_moments, args.replicas = table, 1
-        capi.call_with(self.pooling, "forward", self.description, args, on)
+        if self.problem.gate:
+            self._call("squeeze", args, on)
+        if self.problem.gate and self.problem.training:
+            self.replay()
+        else:
+            self._call("forward", args, on)
 
     def replay(self) -> None:
         """Writes y again, from what forward saved."""
@@ -115,13 +157,15 @@ class Step:
         args.mean, args.variance = args.saved_mean, args.saved_inv_variance
         args.saved_mean = args.saved_inv_variance = None
         on = self.device.execution(self.buffers["forward_workspace"])
-        capi.call("private_replay", self.description, args, on)
+        self._call("replay", args, on)
 
     def backward(self) -> None:
         on, args = self.device.execution(self.buffers["backward_workspace"]), self.backward_args
+        if self.problem.gate:
+            self._call("gate_gradient", args, on)
         if self.usage.in_phases:
             table = ctypes.c_void_p(self.buffers["table"].address)
-            capi.call_with(self.pooling, "gradient_sums", self.description, args, table, on)
+            self._call("gradient_sums", args, table, on)
             args = capi.BackwardArgs.from_buffer_copy(args)
             args.replica_sums, args.replicas, args.dscale, args.doffset = table, 1, None, None
-        capi.call_with(self.pooling, "backward", self.description, args, on)
+        self._call("backward", args, on)

@@ -35,7 +35,8 @@ def floor_bytes(problem: Problem) -> tuple[int, int]:
     size, writes_dz = tensor_bytes(problem), problem.add and not problem.adds_after
     result = math.prod(problem.result_shape) * ELEMENT_BYTES[problem.dtype]
     forward, backward = (1 + problem.add) * size + result, (2 + writes_dz) * size + result
-    return forward, backward * problem.training
+    skip = problem.skip * size
+    return forward + skip, (backward + skip) * problem.training
 
 
 def copies_to_defeat_cache(problem: Problem) -> int:
@@ -98,14 +99,16 @@ def filled_steps(device: Device, problem: Problem, shares_device: bool = False) 
         name: encode(rng.standard_normal(shape, dtype="float32"), problem.dtype)
         for name, shape in (("x", problem.shape), ("dy", problem.result_shape))
     }
-    noise["side_input"] = noise["dy"]
+    noise |= {"side_input": noise["dy"], "dunpooled": noise["x"]}
     # After the activation, the side input's gradient is dy itself.
     absent = ("dz",) if problem.adds_after else ()
     usage = Usage(absent, backward=problem.training, shares_device=shares_device)
     steps = [Step(device, problem, usage) for _ in range(copies_to_defeat_cache(problem))]
     for step in steps:
         for name, buffer in step.buffers.items():
-            buffer.array[...] = noise.get(name, 0 if name in ("offset", "mean") else 1)
+            buffer.array[...] = noise.get(
+                name, 0 if name in ("offset", "mean", "input_bias") else 1
+            )
     return steps
 
 

@@ -82,7 +82,26 @@ class Builder:
         return self.norm()(self.linear()(x), **forced)
 
     def block(self, x, depth):
-        kind = self.pick(*["residual"] * 3, "plain", "after", "tapped", "custom", "nested", "chain")
+        kind = self.pick(
+            *["residual"] * 3,
+            "plain",
+            "after",
+            "tapped",
+            "custom",
+            "nested",
+            "chain",
+            "first",
+            "excited",
+            "skipped",
+        )
+        if kind == "first":
+            return self.norm()(self.activation()(self.linear()(x)))
+        if kind == "excited" and self.kind == "images":
+            y = self.activation()(self.unit(x))
+            return L.Multiply()([y, L.Dense(WIDTH, "sigmoid")(L.GlobalAveragePooling2D()(y))])
+        if kind == "skipped" and self.kind == "images" and not self.is_smooth:
+            y = self.activation()(self.unit(x))
+            return L.Add()([y, L.Conv2DTranspose(WIDTH, 2, 2)(L.MaxPooling2D()(y))])
         if kind == "plain":
             return self.activation()(self.unit(x))
         if kind == "after":

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fused_bn
+from tf_fused_bn._ops import names, operands
 from tools import locate
 
 ROOT = Path(__file__).parent.parent
@@ -169,13 +170,19 @@ def fusions(graph):
     """What each of our forward ops in it does, such as "add+relu"."""
     found = []
     for op in live_ops(graph):
-        if op.type in ("FusedBatchNormEx", "FusedBatchNormExNormalize"):
+        if op.type in names.GIVE_Y:
             activation = op.get_attr("activation").decode()
             words = [] if activation == "none" else [activation]
             if op.get_attr("num_side_inputs"):
                 words.insert(len(words) if op.get_attr("add_after_activation") else 0, "add")
             if op.get_attr("pool_window"):
                 words.append("pool")
+            if op.type == names.EXCITE:
+                words.append("gate")
+            if op.type == names.BLOCK:
+                words += ["skip"] * op.get_attr("num_skips")
+                if before := operands.input_attributes(op):
+                    words = [before["input_activation"], "norm", *words]
             found.append("+".join(words) or "norm")
     return sorted(found)
 

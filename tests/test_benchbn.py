@@ -23,6 +23,10 @@ def test_default_suite():
     assert " passed, 0 failed, 0 declined" in benchbn("check", "--backend=cpu")
 
 
+def test_the_neighbours():
+    assert " passed, 0 failed, 0 declined" in benchbn("check", "--backend=cpu", "neighbours")
+
+
 def test_long_sums_are_exact():
     for text in ("mb32ic8ih112,relu", "mb32ic8ih112,nchw,add,relu"):
         assert not check.run("exact", Device("cpu"), problems.parse(text))

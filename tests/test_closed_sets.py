@@ -61,6 +61,8 @@ STRUCTS = {
     "fbn_backward_args": [capi.BackwardArgs],
     "fbn_execution": [capi.Execution],
     "fbn_private_pooling": [capi.Pooling],
+    "fbn_private_neighbours": [capi.Neighbours],
+    "fbn_private_buffers": [capi.Buffers],
     "fbn_private_traits": [capi.Traits, library.Traits],
     "fbn_private_needs": [capi.Needs, library.Needs],
 }
@@ -71,6 +73,7 @@ C_TYPES = {
     "int64_t": ctypes.c_int64,
     "size_t": ctypes.c_size_t,
     "fbn_blend": capi.Blend,
+    "fbn_private_pooling": capi.Pooling,
 }
 BOTH_HEADERS = re.sub(
     r"/\*.*?\*/|//[^\n]*",

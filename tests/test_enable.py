@@ -138,7 +138,7 @@ def test_skipping_patterns(value, wanted, monkeypatch):
 
 def test_skipping_what_does_not_exist(monkeypatch):
     monkeypatch.setenv("FUSED_BN_SKIP", "fold,pools")
-    with pytest.raises(ValueError, match="FUSED_BN_SKIP is 'fold,pools'.*no 'pools'.*pool, bias"):
+    with pytest.raises(ValueError, match="FUSED_BN_SKIP is 'fold,pools'.*no 'pools'.*pool, skip"):
         enable()
     assert is_stock()
 
@@ -524,12 +524,13 @@ def test_the_log(caplog):
 
     with enable(), caplog.at_level(logging.INFO, "tf_fused_bn"):
         tf.function(predict, autograph=False)(batch_for(model))
-    summary, left = caplog.records[-1].message.splitlines()
+    summary, left, unknown = caplog.records[-1].message.splitlines()
     assert summary == (
         "predict: fused 5 of 5 batch norms: 2 bias + norm, 2 bias + norm + add + relu, "
         "1 bias + norm + relu."
     )
     assert re.match(r"Left \S*a0_relu\S* apart from \S*a0_bn\S*: something else reads the", left)
+    assert unknown.endswith("the op does not fuse a global pool.")
 
 
 def test_graphs_are_freed():

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tf_fused_bn
-from tests.support import RUNNERS, random_inputs
+from tests.support import RUNNERS, assert_close, random_inputs
+from tf_fused_bn._ops import gating
 from tf_fused_bn._ops.library import raw_ops
 
 GOOD = random_inputs((4, 3))
@@ -142,6 +143,9 @@ def test_conversion(arguments, message):
         tf_fused_bn.inv_variance_to_variance(*arguments)
 
 
+PER_SAMPLE, SUMS = tf.ones([4, 3]), tf.ones([4, 2, 3])
+INPUT_STEP = {"input_bias": tf.ones(3), "input_activation": "relu"}
+GATE = {"gate": PER_SAMPLE, "mean_sums": SUMS}
 SHAPES = st.lists(st.sampled_from([0, 1, 2, 3, 17]), max_size=4)
 OPS = {
     "fused_batch_norm_ex": FORWARD,
@@ -151,6 +155,15 @@ OPS = {
     "fused_batch_norm_ex_gradient_sums": BACKWARD,
     "fused_batch_norm_ex_input_gradient": BACKWARD
     | {"replica_sums": tf.ones([2, 3, 3], "float64")},
+    "fused_batch_norm_ex_replay": FORWARD | INPUT_STEP | {"reserve": BACKWARD["reserve"]},
+    "fused_batch_norm_ex_block": FORWARD | INPUT_STEP | {"num_skips": 0},
+    "fused_batch_norm_ex_block_grad": BACKWARD | INPUT_STEP | {"dunpooled": []},
+    "fused_batch_norm_ex_squeeze": FORWARD,
+    "fused_batch_norm_ex_excite": FORWARD
+    | GATE
+    | {"reserve": BACKWARD["reserve"], "x_again": GOOD["x"]},
+    "fused_batch_norm_ex_excite_grad": BACKWARD,
+    "fused_batch_norm_ex_squeeze_grad": BACKWARD | GATE | {"dmeans": PER_SAMPLE, "gate_sums": SUMS},
 }
 ATTRIBUTES = {
     "axis": st.lists(st.sampled_from([-(2**62), -3, -1, 0, 1, 2, 2**32 + 1]), max_size=3),
@@ -164,16 +177,22 @@ ATTRIBUTES = {
 }
 
 
-@settings(max_examples=600)
+SOME_ATTRIBUTES = {
+    "input_activation": st.sampled_from(["none", "gelu", ""]),
+    "num_skips": st.integers(0, 2),
+}
+
+
+@settings(max_examples=1200)
 @given(st.data(), st.sampled_from(sorted(OPS)))
 def test_hostile_raw_inputs_work_or_name_the_cause(data, op):
     arguments = dict(OPS[op])
     for name in data.draw(
         st.lists(st.sampled_from([*arguments, *ATTRIBUTES]), max_size=3, unique=True)
     ):
-        if name in ATTRIBUTES:
-            arguments[name] = data.draw(ATTRIBUTES[name])
-        elif name in ("side_input", "y"):
+        if name in ATTRIBUTES | SOME_ATTRIBUTES:
+            arguments[name] = data.draw((ATTRIBUTES | SOME_ATTRIBUTES)[name])
+        elif isinstance(arguments[name], list):
             arguments[name] = [
                 tf.ones(s) for s in data.draw(st.lists(SHAPES | st.just([4, 3]), max_size=2))
             ]
@@ -182,13 +201,22 @@ def test_hostile_raw_inputs_work_or_name_the_cause(data, op):
     try:
         results = getattr(raw_ops, op)(**arguments)
     except tf.errors.InvalidArgumentError as error:
-        names = [*arguments, *ATTRIBUTES, "exponential_avg_factor", "negative_slope"]
+        names = [
+            *arguments,
+            *ATTRIBUTES,
+            "exponential_avg_factor",
+            "negative_slope",
+            "num_skips",
+            "unpooled",
+        ]
         assert any(
             f"{name} is " in error.message or f"{name} has " in error.message for name in names
         )
     else:
         first = tf.nest.flatten(results)[0]
-        assert first.shape == arguments["x"].shape or first.dtype == tf.float64
+        assert (
+            first.shape == arguments["x"].shape or first.dtype == tf.float64 or "excite_grad" in op
+        )
 
 
 IMAGES = st.lists(st.sampled_from([0, 1, 2, 3, 8]), min_size=4, max_size=4)
@@ -210,3 +238,24 @@ def test_any_pooled_shape_works_or_names_the_cause(shape, window, zeros, is_trai
         assert ("reserve has shape" in error.message and spoils) or "too small" in error.message
     else:
         assert dx.shape == shape and np.isfinite(dx).all()
+
+
+@settings(max_examples=200)
+@given(IMAGES, st.sampled_from([1, 3]), st.sampled_from([2, 3]), ZEROS, st.booleans())
+def test_any_shape_with_a_skip_or_a_gate_works(shape, axis, window, zeros, is_training):
+    x, ones = tf.random.stateless_normal(shape, [0, 0]), tf.ones(shape[axis])
+    arguments = dict.fromkeys(("scale", "offset", "mean", "variance"), ones)
+    arguments |= dict(x=x, side_input=[], axis=[axis], is_training=is_training)
+    pooling = dict(pool_window=window, pool_padding=zeros, num_skips=1)
+
+    wanted = raw_ops.fused_batch_norm_ex(**arguments).y
+    assert_close(gating.forward(tf.ones([shape[0], shape[axis]]), **arguments)[0], wanted, 1e-6)
+    try:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            found = raw_ops.fused_batch_norm_ex_block(**arguments, **pooling, input_bias=ones[:0])
+    except tf.errors.InvalidArgumentError as error:
+        assert "too small" in error.message
+    else:
+        assert_close(found.unpooled[0], wanted, 1e-6)
+        assert np.isfinite(tape.gradient([found.y, *found.unpooled], x)).all()

@@ -131,7 +131,11 @@ def after(other, function, v):
         (lambda y, z: tf.nn.relu(y + tf.tanh(y)), "norm", "something else reads"),
         (lambda y, z: pool(tf.nn.relu(y), 3, 1), "relu", "only windows of 2 and 3"),
         (lambda y, z: pool(tf.nn.relu(y + z)), "add+relu", "not pool after an add"),
-        (lambda y, z: [pool(v := tf.nn.relu(y)), v], "relu", "something else reads"),
+        (
+            lambda y, z: [pool(v := pad(tf.nn.relu(y)), padding="VALID"), v],
+            "relu",
+            "something else",
+        ),
         (
             lambda y, z: pool(pad(tf.nn.relu(y), constant_values=1), padding="VALID"),
             "relu",

@@ -235,7 +235,8 @@ def test_an_export_holds_stock_ops(tmp_path):
     assert_close(serve(X)["output_0"], concrete(X), 3e-5)
 
 
-def test_without_the_option_xla_keeps_no_value_for_a_pools_gradient():
+def test_without_the_option_xla_keeps_no_value_for_a_pools_gradient(monkeypatch):
+    monkeypatch.setenv("FUSED_BN_SKIP", "skip")  # As for a pool that stays apart.
     model = model_of(unet)
     with enable():
         graph = tf.function(step, jit_compile=True).get_concrete_function(model, X).graph

@@ -120,6 +120,14 @@ def age(op: tf.Operation) -> int:
     return int(op._id)
 
 
+@contextlib.contextmanager
+def added_ops(graph: Any) -> Iterator[list[tf.Operation]]:
+    """On leaving, the list has the ops that were added meanwhile."""
+    ops, earlier = list[tf.Operation](), graph.num_operations()
+    yield ops
+    ops += graph.get_operations()[earlier:]
+
+
 def has_automatic_dependencies() -> bool:
     """Whether a tf.function is being traced, or a branch or a loop inside one."""
     return bool(tf.inside_function() and tf.compat.v1.get_default_graph()._add_control_dependencies)
@@ -271,10 +279,11 @@ def record_op(op: tf.Operation, outputs: Sequence[tf.Tensor]) -> None:
         unwanted = {i for i, value in enumerate(op.inputs) if not is_recorded([value])}
 
         def backward(*incoming: tf.Tensor) -> Any:
+            arrived = dict(zip(map(id, outputs), incoming, strict=True))
             op.skip_input_indices = unwanted  # As on the stand-in that a tape makes for an op.
             try:
                 with tf.name_scope(f"gradient_tape/{op.name}/"):
-                    return tf.nest.flatten(gradient(op, *incoming))
+                    return tf.nest.flatten(gradient(op, *map(arrived.get, map(id, op.outputs))))
             finally:
                 op.skip_input_indices = None
 

@@ -50,39 +50,50 @@ fbn_backward_args BackwardArgsOf(const Call& call, const Buffers& b) {
   return args;
 }
 
-void AdviseHugePages(const Buffers& b, std::initializer_list<Operand> outputs) {
-  for (const Operand output : outputs) fbn::AdviseHugePages(b[output].data, b[output].bytes);
+fbn_private_buffers PrivateBuffersOf(const Buffers& b) {
+  fbn_private_buffers buffers{};
+  buffers.unpooled = b[kUnpooled].data;
+  buffers.dunpooled = b[kDunpooled].data;
+  buffers.input_bias = b[kInputBias].data;
+  buffers.dbias = b[kDbias].data;
+  buffers.means = b[kMeans].data;
+  buffers.dmeans = b[kDmeans].data;
+  buffers.gate = b[kGate].data;
+  buffers.dgate = b[kDgate].data;
+  buffers.mean_sums = b[kMeanSums].data;
+  buffers.gate_sums = b[kGateSums].data;
+  return buffers;
 }
 
 }  // namespace
 
 fbn_status Run(const Call& call, const Buffers& b, fbn_execution on) {
   const fbn_problem* p = &call.problem;
-  const bool on_cpu = p->device == FBN_DEVICE_CPU;
   on.workspace = b[kWorkspace].data;
   on.workspace_bytes = b[kWorkspace].bytes;
+  const auto run = [&](auto* function, const auto& args, std::initializer_list<Operand> outputs) {
+    for (const Operand output : outputs) {
+      if (p->device == FBN_DEVICE_CPU) AdviseHugePages(b[output].data, b[output].bytes);
+    }
+    return function(p, call.neighbours, &args, PrivateBuffersOf(b), &on);
+  };
   switch (call.step) {
-    case Step::kForward: {
-      if (on_cpu) AdviseHugePages(b, {kY, kReserve});
-      const fbn_forward_args args = ForwardArgsOf(call, b);
-      return fbn_private_forward(p, call.pooling, &args, &on);
-    }
-    case Step::kReplay: {
-      if (on_cpu) AdviseHugePages(b, {kY});
-      const fbn_forward_args args = ForwardArgsOf(call, b);
-      return fbn_private_replay(p, &args, &on);
-    }
+    case Step::kForward:
+      return run(fbn_private_forward, ForwardArgsOf(call, b), {kY, kUnpooled, kReserve});
+    case Step::kReplay:
+      return run(fbn_private_replay, ForwardArgsOf(call, b), {kY});
+    case Step::kSqueeze:
+      return run(fbn_private_squeeze, ForwardArgsOf(call, b), {});
     case Step::kMoments:
       return fbn_moments(p, b[kX].data, static_cast<double*>(b[kMoments].data), &on);
-    case Step::kBackward: {
-      if (on_cpu) AdviseHugePages(b, {kDx, kDz});
-      const fbn_backward_args args = BackwardArgsOf(call, b);
-      return fbn_private_backward(p, call.pooling, &args, &on);
-    }
+    case Step::kBackward:
+      return run(fbn_private_backward, BackwardArgsOf(call, b), {kDx, kDz});
+    case Step::kGateGradient:
+      return run(fbn_private_gate_gradient, BackwardArgsOf(call, b), {});
     case Step::kGradientSums: {
       const fbn_backward_args args = BackwardArgsOf(call, b);
-      return fbn_private_gradient_sums(p, call.pooling, &args, static_cast<double*>(b[kSums].data),
-                                       &on);
+      return fbn_private_gradient_sums(p, call.neighbours, &args, PrivateBuffersOf(b),
+                                       static_cast<double*>(b[kSums].data), &on);
     }
   }
   return FBN_INTERNAL;

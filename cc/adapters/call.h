@@ -6,10 +6,18 @@
 
 namespace fbn {
 
-enum class Step : int64_t { kForward, kReplay, kMoments, kBackward, kGradientSums };
+enum class Step : int64_t {
+  kForward,
+  kReplay,
+  kSqueeze,
+  kMoments,
+  kBackward,
+  kGradientSums,
+  kGateGradient
+};
 
 constexpr bool IsBackward(Step step) {
-  return step == Step::kBackward || step == Step::kGradientSums;
+  return step == Step::kBackward || step == Step::kGradientSums || step == Step::kGateGradient;
 }
 
 // All of a call but its buffers. XLA hashes its bytes, so it must have no padding.
@@ -17,7 +25,7 @@ constexpr bool IsBackward(Step step) {
 #pragma GCC diagnostic error "-Wpadded"
 struct Call {
   fbn_problem problem = FBN_PROBLEM_INIT;
-  fbn_private_pooling pooling{};
+  fbn_private_neighbours neighbours{};
   Step step = Step::kForward;
 };
 #pragma GCC diagnostic pop

@@ -29,12 +29,33 @@ enum Operand {
   kDz,
   kDscale,
   kDoffset,
+  kUnpooled,  // From here on, all but the last two are fbn_private_buffers.
+  kDunpooled,
+  kInputBias,
+  kDbias,
+  kMeans,
+  kDmeans,
+  kGate,
+  kDgate,
+  kMeanSums,
+  kGateSums,
+  kXAgain,
   kWorkspace,
   kOperandCount
 };
 
 // What an operand's shape follows from.
-enum class Form { kLikeX, kLikeY, kVector, kTable, kReplicaTable, kReserveBytes, kWorkspaceBytes };
+enum class Form {
+  kLikeX,
+  kLikeY,
+  kVector,
+  kPerSample,
+  kSampleSums,
+  kTable,
+  kReplicaTable,
+  kReserveBytes,
+  kWorkspaceBytes
+};
 
 struct OperandSpec {
   Operand value;
@@ -67,10 +88,24 @@ inline constexpr ByOperand<OperandSpec> kOperands = {{
     {kDz, "dz", Form::kLikeX},
     {kDscale, "dscale", Form::kVector},
     {kDoffset, "doffset", Form::kVector},
+    {kUnpooled, "unpooled", Form::kLikeX},
+    {kDunpooled, "dunpooled", Form::kLikeX},
+    {kInputBias, "input_bias", Form::kVector},
+    {kDbias, "dbias", Form::kVector},
+    {kMeans, "means", Form::kPerSample},
+    {kDmeans, "dmeans", Form::kPerSample},
+    {kGate, "gate", Form::kPerSample},
+    {kDgate, "dgate", Form::kPerSample},
+    {kMeanSums, "mean_sums", Form::kSampleSums},
+    {kGateSums, "gate_sums", Form::kSampleSums},
+    {kXAgain, "x_again", Form::kLikeX},
     {kWorkspace, "workspace", Form::kWorkspaceBytes},
 }};
 static_assert(IsInOrder(kOperands));
 
 constexpr bool IsTensor(Form form) { return form == Form::kLikeX || form == Form::kLikeY; }
+constexpr bool HasBatch(Form form) {
+  return IsTensor(form) || form == Form::kPerSample || form == Form::kSampleSums;
+}
 
 }  // namespace fbn

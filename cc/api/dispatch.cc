@@ -45,7 +45,9 @@ Status Offer(const Entry& entry, const Problem& p, bool will_run) {
                        kDeviceNames[p.device].text);
   }
   if (!entry.get) return NotBuilt();
-  if (Pools(p) && !entry.traits.is_native) return Unsupported("it does not pool");
+  if (HasNeighbours(p) && !entry.traits.is_native) {
+    return Unsupported(Pools(p) ? "it does not pool" : "it has no input activation or gate");
+  }
   if (will_run || !entry.traits.is_native) FBN_TRY(entry.get().Available());
   return entry.get().Accepts(p);
 }
@@ -55,11 +57,12 @@ void Log(const char* call, const Problem& p, const std::string& outcome) {
   constexpr size_t kMostRemembered = 4096;
   static auto& mutex = *new std::mutex;
   static auto& written = *new std::set<std::string>;
-  const std::string line =
-      Concat("fused_bn: ", call, p.training ? " training [" : " inference [", p.outer, ", ",
-             p.channels, ", ", p.inner, "] ", kDtypeNames[p.dtype].text, " ",
-             AddsBefore(p) ? "add+" : "", kActivationNames[p.activation].text,
-             AddsAfter(p) ? "+add" : "", Pools(p) ? "+pool" : "", ": ", outcome, "\n");
+  const std::string line = Concat(
+      "fused_bn: ", call, p.training ? " training [" : " inference [", p.outer, ", ", p.channels,
+      ", ", p.inner, "] ", kDtypeNames[p.dtype].text, " ",
+      ActivatesInput(p) ? Concat(kActivationNames[p.input_activation].text, "+norm+") : "",
+      AddsBefore(p) ? "add+" : "", kActivationNames[p.activation].text, AddsAfter(p) ? "+add" : "",
+      Pools(p) ? "+pool" : "", HasSamples(p) ? "+gate" : "", ": ", outcome, "\n");
   const std::lock_guard lock(mutex);
   if (written.size() == kMostRemembered) written.clear();
   if (written.insert(line).second) std::fputs(line.c_str(), stderr);

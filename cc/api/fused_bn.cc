@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdio>
 #include <exception>
+#include <type_traits>
 
 #include "cc/api/dispatch.h"
 #include "cc/api/shape.h"
@@ -40,11 +41,10 @@ fbn_status Guard(const Function& function) noexcept {
 
 // Calls function(the back end, the problem).
 template <class Function>
-fbn_status OnBackend(const fbn_problem* problem, const Pooling& pooling, const char* call,
-                     const Function& function) {
+fbn_status OnBackend(const fbn_problem* problem, const fbn_private_neighbours& neighbours,
+                     const char* call, const Function& function) {
   return Guard([&] {
-    Problem p;
-    p.pooling = pooling;
+    Problem p{{}, neighbours};
     const Backend* backend = nullptr;
     FBN_TRY(ReadStruct<fbn_problem>("problem", problem, &p));
     FBN_TRY(ChooseBackend(p, call, &backend));
@@ -53,13 +53,17 @@ fbn_status OnBackend(const fbn_problem* problem, const Pooling& pooling, const c
 }
 
 // Calls function(the back end, the problem, the arguments, the execution).
-template <class Args, class Function>
-fbn_status Run(const char* call, const fbn_problem* problem, const Pooling& pooling,
-               const Args* given, const Execution* execution, const Function& function) {
-  return OnBackend(problem, pooling, call, [&](const Backend& backend, const Problem& p) {
-    Args args;
+template <class Given, class Function>
+fbn_status Run(const char* call, const fbn_problem* problem,
+               const fbn_private_neighbours& neighbours, const Given* given,
+               const fbn_private_buffers& buffers, const Execution* execution,
+               const Function& function) {
+  using Args =
+      std::conditional_t<std::is_same_v<Given, fbn_forward_args>, ForwardArgs, BackwardArgs>;
+  return OnBackend(problem, neighbours, call, [&](const Backend& backend, const Problem& p) {
+    Args args{{}, buffers};
     Execution on;
-    FBN_TRY(ReadStruct("args", given, &args));
+    FBN_TRY(ReadStruct<Given>("args", given, &args));
     FBN_TRY(ReadStruct("execution", execution, &on));
     return function(backend, p, args, on);
   });
@@ -136,12 +140,12 @@ fbn_status fbn_query_sizes(const fbn_problem* problem, fbn_context* context,
 
 fbn_status fbn_forward(const fbn_problem* problem, const fbn_forward_args* args,
                        const fbn_execution* execution) {
-  return fbn_private_forward(problem, {}, args, execution);
+  return fbn_private_forward(problem, {}, args, {}, execution);
 }
 
 fbn_status fbn_backward(const fbn_problem* problem, const fbn_backward_args* args,
                         const fbn_execution* execution) {
-  return fbn_private_backward(problem, {}, args, execution);
+  return fbn_private_backward(problem, {}, args, {}, execution);
 }
 
 fbn_status fbn_moments(const fbn_problem* problem, const void* x, double* moments,
@@ -155,7 +159,7 @@ fbn_status fbn_moments(const fbn_problem* problem, const void* x, double* moment
 
 fbn_status fbn_gradient_sums(const fbn_problem* problem, const fbn_backward_args* args,
                              double* sums, const fbn_execution* execution) {
-  return fbn_private_gradient_sums(problem, {}, args, sums, execution);
+  return fbn_private_gradient_sums(problem, {}, args, {}, sums, execution);
 }
 
 fbn_status fbn_variance_to_inv_variance(int32_t device, int32_t dtype, int64_t count,
@@ -217,40 +221,63 @@ fbn_private_needs fbn_private_backward_needs(const char* backend, const char* ac
   return p.activation < 0 ? fbn::Needs{} : fbn::BackwardNeeds(p, fbn_private_traits_of(backend));
 }
 
-fbn_status fbn_private_query_sizes(const fbn_problem* problem, const fbn_private_pooling& pooling,
-                                   fbn_context* context, size_t* forward_workspace,
-                                   size_t* backward_workspace, size_t* reserve) {
-  return OnBackend(problem, pooling, nullptr, [&](const Backend& backend, const fbn::Problem& p) {
-    fbn::Sizes sizes;
-    FBN_TRY(QuerySizes(backend, p, context, &sizes));
-    if (forward_workspace) *forward_workspace = sizes.forward_workspace;
-    if (backward_workspace) *backward_workspace = sizes.backward_workspace;
-    if (reserve) *reserve = sizes.reserve;
-    return Status();
-  });
+fbn_status fbn_private_query_sizes(const fbn_problem* problem,
+                                   const fbn_private_neighbours& neighbours, fbn_context* context,
+                                   size_t* forward_workspace, size_t* backward_workspace,
+                                   size_t* reserve) {
+  return OnBackend(problem, neighbours, nullptr,
+                   [&](const Backend& backend, const fbn::Problem& p) {
+                     fbn::Sizes sizes;
+                     FBN_TRY(QuerySizes(backend, p, context, &sizes));
+                     if (forward_workspace) *forward_workspace = sizes.forward_workspace;
+                     if (backward_workspace) *backward_workspace = sizes.backward_workspace;
+                     if (reserve) *reserve = sizes.reserve;
+                     return Status();
+                   });
 }
 
-fbn_status fbn_private_forward(const fbn_problem* problem, const fbn_private_pooling& pooling,
-                               const fbn_forward_args* args, const fbn_execution* execution) {
-  return fbn::Run("forward", problem, pooling, args, execution, fbn::Forward);
+fbn_status fbn_private_forward(const fbn_problem* problem, const fbn_private_neighbours& neighbours,
+                               const fbn_forward_args* args, const fbn_private_buffers& buffers,
+                               const fbn_execution* execution) {
+  return fbn::Run("forward", problem, neighbours, args, buffers, execution, fbn::Forward);
 }
 
-fbn_status fbn_private_replay(const fbn_problem* problem, const fbn_forward_args* args,
+fbn_status fbn_private_replay(const fbn_problem* problem, const fbn_private_neighbours& neighbours,
+                              const fbn_forward_args* args, const fbn_private_buffers& buffers,
                               const fbn_execution* execution) {
-  return fbn::Run("replay", problem, {}, args, execution, fbn::Replay);
+  return fbn::Run("replay", problem, neighbours, args, buffers, execution, fbn::Replay);
 }
 
-fbn_status fbn_private_backward(const fbn_problem* problem, const fbn_private_pooling& pooling,
-                                const fbn_backward_args* args, const fbn_execution* execution) {
-  return fbn::Run("backward", problem, pooling, args, execution, fbn::Backward);
+fbn_status fbn_private_squeeze(const fbn_problem* problem, const fbn_private_neighbours& neighbours,
+                               const fbn_forward_args* args, const fbn_private_buffers& buffers,
+                               const fbn_execution* execution) {
+  return fbn::Run("squeeze", problem, neighbours, args, buffers, execution, fbn::Squeeze);
 }
 
-fbn_status fbn_private_gradient_sums(const fbn_problem* problem, const fbn_private_pooling& pooling,
-                                     const fbn_backward_args* args, double* sums,
+fbn_status fbn_private_gate_gradient(const fbn_problem* problem,
+                                     const fbn_private_neighbours& neighbours,
+                                     const fbn_backward_args* args,
+                                     const fbn_private_buffers& buffers,
+                                     const fbn_execution* execution) {
+  return fbn::Run("gate gradient", problem, neighbours, args, buffers, execution,
+                  fbn::GateGradient);
+}
+
+fbn_status fbn_private_backward(const fbn_problem* problem,
+                                const fbn_private_neighbours& neighbours,
+                                const fbn_backward_args* args, const fbn_private_buffers& buffers,
+                                const fbn_execution* execution) {
+  return fbn::Run("backward", problem, neighbours, args, buffers, execution, fbn::Backward);
+}
+
+fbn_status fbn_private_gradient_sums(const fbn_problem* problem,
+                                     const fbn_private_neighbours& neighbours,
+                                     const fbn_backward_args* args,
+                                     const fbn_private_buffers& buffers, double* sums,
                                      const fbn_execution* execution) {
   return fbn::Run(
-      "gradient sums", problem, pooling, args, execution,
-      [&](const Backend& backend, const fbn::Problem& p, const fbn_backward_args& given,
+      "gradient sums", problem, neighbours, args, buffers, execution,
+      [&](const Backend& backend, const fbn::Problem& p, const fbn::BackwardArgs& given,
           const fbn_execution& on) { return ComputeGradientSums(backend, p, given, sums, on); });
 }
 

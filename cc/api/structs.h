@@ -21,8 +21,8 @@ struct Versions;
   }
 
 FBN_VERSIONS(fbn_problem, FBN_PROBLEM_INIT, reserved);
-FBN_VERSIONS(ForwardArgs, FBN_FORWARD_ARGS_INIT, replicas);
-FBN_VERSIONS(BackwardArgs, FBN_BACKWARD_ARGS_INIT, replicas);
+FBN_VERSIONS(fbn_forward_args, FBN_FORWARD_ARGS_INIT, replicas);
+FBN_VERSIONS(fbn_backward_args, FBN_BACKWARD_ARGS_INIT, replicas);
 FBN_VERSIONS(Execution, FBN_EXECUTION_INIT, context);  // NOLINT(bugprone-sizeof-expression)
 
 #undef FBN_VERSIONS

@@ -195,13 +195,12 @@ FBN_HOST_DEVICE Real Gradient(const Activation& activation, Real v, Real dy) {
   }
 }
 
-// Calls function(the problem's activation, for tensors of T), so that one branch serves many
-// elements.
+// Calls function(the chosen activation, for tensors of T), so that one branch serves many elements.
 template <class T, class Function>
-FBN_HOST_DEVICE void WithActivation(const Problem& p, const Function& function) {
+FBN_HOST_DEVICE void WithActivation(const ActivationChoice& choice, const Function& function) {
   constexpr bool kCoarse = sizeof(T) == 2;
-  if (p.activation == FBN_ACTIVATION_RELU) return function(Relu());
-  switch (ActivationOf(p)) {
+  if (choice.kind == FBN_ACTIVATION_RELU) return function(Relu());
+  switch (choice.kind) {
     case FBN_ACTIVATION_RELU:
       return;  // Above, where it costs one branch.
     case FBN_ACTIVATION_NONE:
@@ -209,7 +208,7 @@ FBN_HOST_DEVICE void WithActivation(const Problem& p, const Function& function) 
     case FBN_ACTIVATION_RELU6:
       return function(Relu6());
     case FBN_ACTIVATION_LEAKY_RELU:
-      return function(LeakyRelu{p.negative_slope});
+      return function(LeakyRelu{choice.negative_slope});
     case FBN_ACTIVATION_SILU:
       return function(Silu());
     case FBN_ACTIVATION_HARD_SILU:

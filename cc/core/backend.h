@@ -40,7 +40,7 @@ class Backend {
 
   virtual Status QuerySizes(const Problem& p, fbn_context* context, Sizes* sizes) const = 0;
 
-  // With a null args.y, training computes the statistics only, and writes no ReLU mask.
+  // With no result to write, training computes the statistics only, and writes no ReLU mask.
   virtual Status Forward(const Problem& p, const ForwardArgs& args, const Execution& on) const = 0;
 
   // In training, args has the saved statistics.
@@ -55,6 +55,12 @@ class Backend {
   virtual Status ComputeGradientSums(const Problem& /*p*/, const BackwardArgs& /*args*/,
                                      double* /*sums*/, const Execution& /*on*/) const {
     return NoPhases();
+  }
+
+  // Writes the SampleSums of cc/core/samples.h. args.dy may be null.
+  virtual Status SumSamples(const Problem& /*p*/, const BackwardArgs& /*args*/,
+                            const Execution& /*on*/) const {
+    return Unsupported("this back end has no sample index: use backend auto");
   }
 
   virtual Status Convert(const VarianceConversion& conversion, void* stream) const = 0;

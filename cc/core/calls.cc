@@ -51,6 +51,7 @@ Status BackwardFromScratch(const Backend& backend, const Problem& p, BackwardArg
 
   ForwardArgs forward = FBN_FORWARD_ARGS_INIT;
   forward.x = args.x;
+  forward.input_bias = args.input_bias;
   args.saved_mean = forward.saved_mean = saved.mean;
   args.saved_inv_variance = forward.saved_inv_variance = saved.inv_variance;
   if (backend.traits().is_native && !args.reserve) {
@@ -78,7 +79,8 @@ Status Forward(const Backend& backend, const Problem& p, const ForwardArgs& args
                const Execution& on) {
   Sizes sizes;
   FBN_TRY(Prepare(backend, p, on, &Sizes::forward_workspace, &sizes));
-  FBN_TRY(CheckForward(p, args, sizes.reserve));
+  FBN_TRY(CheckForwardInputs(p, args, sizes.reserve));
+  FBN_TRY(CheckForwardOutputs(p, args));
   if (args.replica_moments && !backend.traits().is_native) return Backend::NoPhases();
   return p.channels == 0 ? Status() : backend.Forward(p, args, on);
 }
@@ -94,8 +96,40 @@ Status Replay(const Backend& backend, const Problem& p, const ForwardArgs& args,
   Sizes sizes;
   FBN_TRY(Prepare(backend, given, on, &Sizes::forward_workspace, &sizes));
   FBN_TRY(CheckRequired("reserve", args.reserve, p.channels, sizeof(double)));
-  FBN_TRY(CheckForward(given, args, ReserveBytes(p)));
+  FBN_TRY(CheckForwardInputs(given, args, ReserveBytes(p)));
+  FBN_TRY(CheckForwardOutputs(given, args));
   return p.channels == 0 ? Status() : backend.Forward(given, args, on);
+}
+
+Status Squeeze(const Backend& backend, const Problem& p, const ForwardArgs& args,
+               const Execution& on) {
+  Sizes sizes;
+  FBN_TRY(Prepare(backend, p, on, &Sizes::forward_workspace, &sizes));
+  FBN_TRY(CheckForwardInputs(p, args, sizes.reserve));
+  FBN_TRY(CheckPerSample(p, {{"means", args.means}, {"mean_sums", args.mean_sums}}));
+  if (p.channels == 0) return {};
+  if (p.training) {
+    FBN_TRY(CheckRequired("saved_mean", args.saved_mean, VectorBytes(p), 1));
+    ForwardArgs statistics = args;
+    statistics.y = nullptr;
+    FBN_TRY(backend.Forward(p, statistics, on));
+  }
+  BackwardArgs saved = FBN_BACKWARD_ARGS_INIT;
+  saved.x = args.x, saved.scale = args.scale, saved.offset = args.offset;
+  saved.mean = args.mean, saved.variance = args.variance, saved.reserve = args.reserve;
+  saved.saved_mean = args.saved_mean, saved.saved_inv_variance = args.saved_inv_variance;
+  saved.means = args.means, saved.mean_sums = args.mean_sums;
+  return HasSamples(p) ? backend.SumSamples(p, saved, on) : Status();
+}
+
+Status GateGradient(const Backend& backend, const Problem& p, const BackwardArgs& args,
+                    const Execution& on) {
+  Sizes sizes;
+  FBN_TRY(Prepare(backend, p, on, &Sizes::backward_workspace, &sizes));
+  FBN_TRY(CheckBackwardInputs(p, args, sizes.reserve, backend.traits()));
+  FBN_TRY(CheckPerSample(p, {{"dgate", args.dgate}, {"gate_sums", args.gate_sums}}));
+  if (p.training) FBN_TRY(CheckRequired("saved_mean", args.saved_mean, VectorBytes(p), 1));
+  return p.channels > 0 && HasSamples(p) ? backend.SumSamples(p, args, on) : Status();
 }
 
 Status Backward(const Backend& backend, const Problem& p, const BackwardArgs& args,
@@ -103,6 +137,7 @@ Status Backward(const Backend& backend, const Problem& p, const BackwardArgs& ar
   Sizes sizes;
   FBN_TRY(Prepare(backend, p, on, &Sizes::backward_workspace, &sizes));
   FBN_TRY(CheckBackwardInputs(p, args, sizes.reserve, backend.traits()));
+  FBN_TRY(CheckGatedInputs(p, args));
   FBN_TRY(CheckBackwardOutputs(p, args));
   if (args.replica_sums) {
     if (!backend.traits().is_native) return Backend::NoPhases();
@@ -132,6 +167,7 @@ Status ComputeGradientSums(const Backend& backend, const Problem& p, const Backw
   if (p.training) FBN_TRY(CheckRequired("saved_mean", args.saved_mean, VectorBytes(p), 1));
   FBN_TRY(CheckRequired("x", args.x, TensorBytes(p), 1));
   FBN_TRY(CheckBackwardInputs(p, args, sizes.reserve, backend.traits()));
+  FBN_TRY(CheckGatedInputs(p, args));
   BackwardArgs own = args;
   own.y = nullptr;
   own.replica_sums = nullptr;

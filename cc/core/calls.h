@@ -11,6 +11,10 @@ Status Forward(const Backend& backend, const Problem& p, const ForwardArgs& args
                const Execution& on);
 Status Replay(const Backend& backend, const Problem& p, const ForwardArgs& args,
               const Execution& on);
+Status Squeeze(const Backend& backend, const Problem& p, const ForwardArgs& args,
+               const Execution& on);
+Status GateGradient(const Backend& backend, const Problem& p, const BackwardArgs& args,
+                    const Execution& on);
 Status Backward(const Backend& backend, const Problem& p, const BackwardArgs& args,
                 const Execution& on);
 Status ComputeMoments(const Backend& backend, const Problem& p, const void* x, double* moments,

@@ -182,6 +182,24 @@ class BackwardChannel {
   Partial sums_;
 };
 
+// Stores what a channel's sums give, and calls use(each kind of coefficient for the second pass).
+template <class Real, class Use>
+FBN_HOST_DEVICE void ResolveChannel(const Problem& p, const ForwardArgs& args, int64_t index,
+                                    const Partial& sums, const Use& use) {
+  ForwardChannel<Real> channel(args, index);
+  use(channel.Resolve(p, sums));
+  channel.Store(p, args);
+}
+
+template <class Real, class Use>
+FBN_HOST_DEVICE void ResolveChannel(const Problem& p, const BackwardArgs& args, int64_t index,
+                                    const Partial& sums, const Use& use) {
+  BackwardChannel<Real> channel(p, args, index);
+  use(channel.Resolve(p, sums));
+  use(channel.affine());
+  channel.Store(p, args);
+}
+
 // Whether backward must reduce over the batch.
 constexpr bool NeedsGradientSums(const Problem& p, const BackwardArgs& args) {
   return p.training || args.dscale || args.doffset;

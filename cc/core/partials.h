@@ -87,8 +87,8 @@ struct GradientSums {
 };
 
 // The mean of the first part that is not empty.
-template <class Double>
-FBN_HOST_DEVICE double PivotOf(const PartialTable<Double>& table, int64_t channel) {
+template <class Table>
+FBN_HOST_DEVICE double PivotOf(const Table& table, int64_t channel) {
   for (int64_t part = 0; part < table.parts; ++part) {
     const Partial partial = table.Get(part, channel);
     if (partial.count != 0) return partial.first;

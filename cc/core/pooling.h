@@ -108,7 +108,32 @@ inline BackwardArgs WinnersArgs(const Problem& p, BackwardArgs args) {
   return args;
 }
 
-// Whether those sums must read the taps, to leave out the windows that padding won.
+// The problem of the second result, whose gradient's sums add to the winners'.
+constexpr Problem UnpooledProblem(Problem p) {
+  p.pooling = {};
+  p.keeps_unpooled = 0;
+  return p;
+}
+
+inline ForwardArgs UnpooledArgs(ForwardArgs args) {
+  args.y = args.unpooled;
+  return args;
+}
+
+inline BackwardArgs UnpooledArgs(BackwardArgs args) {
+  args.dy = args.dunpooled;
+  return args;
+}
+
+// Whether each value lies in exactly one window, which can then write it. Otherwise the second
+// result takes a pass of its own.
+constexpr bool WindowsWriteUnpooled(const Problem& p) {
+  const Pooling& w = p.pooling;
+  return p.keeps_unpooled && w.window == 2 && w.top == 0 && w.left == 0 &&
+         2 * w.pooled_height >= w.height && 2 * w.pooled_width >= w.width;
+}
+
+// Whether the winners' sums must read the taps, to leave out the windows that padding won.
 constexpr bool DropsPadding(const Problem& winners) { return winners.pooling.pads_with_zeros; }
 
 }  // namespace fbn

@@ -22,14 +22,13 @@ namespace fbn {
 
 using Pooling = fbn_private_pooling;
 
-struct Problem : fbn_problem {
-  Pooling pooling;
+struct Problem : fbn_problem, fbn_private_neighbours {
   // In inference: the statistics are those that training saved, and the reserve is training's.
   bool replays = false;
 };
 
-using ForwardArgs = fbn_forward_args;
-using BackwardArgs = fbn_backward_args;
+struct ForwardArgs : fbn_forward_args, fbn_private_buffers {};
+struct BackwardArgs : fbn_backward_args, fbn_private_buffers {};
 using Execution = fbn_execution;
 
 template <class Int>
@@ -45,9 +44,17 @@ constexpr Int RoundUp(Int value, Int multiple) {
 constexpr int64_t ValuesPerChannel(const Problem& p) { return p.outer * p.inner; }
 constexpr int64_t Elements(const Problem& p) { return p.outer * p.inner * p.channels; }
 
+struct ActivationChoice {
+  fbn_activation kind;
+  double negative_slope;
+};
+
 // For a checked problem. A switch over one has no default, so that a missing case fails the build.
-constexpr fbn_activation ActivationOf(const Problem& p) {
-  return static_cast<fbn_activation>(p.activation);
+constexpr ActivationChoice ActivationOf(const Problem& p) {
+  return {static_cast<fbn_activation>(p.activation), p.negative_slope};
+}
+constexpr ActivationChoice InputActivationOf(const Problem& p) {
+  return {static_cast<fbn_activation>(p.input_activation), p.input_negative_slope};
 }
 constexpr fbn_dtype DtypeOf(int dtype) { return static_cast<fbn_dtype>(dtype); }
 
@@ -71,6 +78,13 @@ constexpr size_t TensorBytes(const Problem& p) { return Elements(p) * ElementByt
 constexpr size_t VectorBytes(const Problem& p) { return p.channels * RealBytes(p.dtype); }
 
 constexpr bool Pools(const Problem& p) { return p.pooling.window != 0; }
+constexpr bool ActivatesInput(const Problem& p) {
+  return p.input_activation != FBN_ACTIVATION_NONE;
+}
+constexpr bool HasSamples(const Problem& p) { return p.samples != 0; }
+constexpr bool HasNeighbours(const Problem& p) {
+  return Pools(p) || ActivatesInput(p) || HasSamples(p);
+}
 
 // Pooling sees images of rows, a row for each pixel. Channels first, each plane is an image of its
 // own, and a row is one value.

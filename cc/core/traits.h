@@ -23,7 +23,7 @@ constexpr Needs BackwardNeeds(const Problem& p, const BackendTraits& traits) {
   needs.y = traits.gates_relu_by_y && p.training && ends_in_relu;
   // Not for ReLU6: in 16 bits, values well below 6 round to it.
   needs.y_suffices =
-      !p.training && !Pools(p) && (ends_in_relu || p.activation == FBN_ACTIVATION_NONE);
+      !p.training && !HasNeighbours(p) && (ends_in_relu || p.activation == FBN_ACTIVATION_NONE);
   return needs;
 }
 

@@ -2,17 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <initializer_list>
 
 #include "cc/core/names.h"
+#include "cc/core/samples.h"
 
 namespace fbn {
 namespace {
-
-struct Named {
-  const char* name;
-  const void* pointer;
-};
 
 Status CheckAligned(std::initializer_list<Named> buffers, size_t alignment) {
   for (const Named& buffer : buffers) {
@@ -159,13 +154,25 @@ Status CheckExecution(const Execution& on, size_t workspace_bytes) {
   return CheckRequired("workspace", on.workspace, workspace_bytes, 1);
 }
 
-Status CheckForward(const Problem& p, const ForwardArgs& args, size_t reserve_bytes) {
-  FBN_TRY(CheckTensor(p, "x", args.x));
+Status CheckPerSample(const Problem& p, std::initializer_list<Named> buffers) {
+  for (const Named& buffer : buffers) {
+    FBN_TRY(CheckRequired(buffer.name, buffer.pointer, SampleVectorBytes(p), RealBytes(p.dtype)));
+  }
+  return {};
+}
+
+Status CheckForwardOutputs(const Problem& p, const ForwardArgs& args) {
   FBN_TRY(CheckResult(p, "y", args.y));
-  if (p.has_side_input) FBN_TRY(CheckTensor(p, "side_input", args.side_input));
+  if (p.keeps_unpooled) FBN_TRY(CheckTensor(p, "unpooled", args.unpooled));
+  FBN_TRY(CheckPerSample(p, {{"gate", args.gate}}));
   FBN_TRY(CheckInPlace(p, {"y", args.y}, {{"x", args.x}, {"side_input", args.side_input}}));
+  return CheckBlend("blend", args.blend);
+}
+
+Status CheckForwardInputs(const Problem& p, const ForwardArgs& args, size_t reserve_bytes) {
+  FBN_TRY(CheckTensor(p, "x", args.x));
+  if (p.has_side_input) FBN_TRY(CheckTensor(p, "side_input", args.side_input));
   FBN_TRY(CheckParameters(p, args));
-  FBN_TRY(CheckBlend("blend", args.blend));
   FBN_TRY(CheckPair(p, {"running_mean", args.running_mean},
                     {"running_variance", args.running_variance}));
   if (!p.training && (args.running_mean || args.saved_mean)) {
@@ -185,6 +192,7 @@ Status CheckForward(const Problem& p, const ForwardArgs& args, size_t reserve_by
 Status CheckBackwardInputs(const Problem& p, const BackwardArgs& args, size_t reserve_bytes,
                            const BackendTraits& traits) {
   FBN_TRY(CheckResult(p, "dy", args.dy));
+  if (p.keeps_unpooled) FBN_TRY(CheckTensor(p, "dunpooled", args.dunpooled));
   const Needs needs = BackwardNeeds(p, traits);
   const bool y_replaces_x = needs.y_suffices && !args.x && args.y && !args.dscale && !args.doffset;
   if (!y_replaces_x) {
@@ -200,6 +208,13 @@ Status CheckBackwardInputs(const Problem& p, const BackwardArgs& args, size_t re
     FBN_TRY(CheckReserve(args.reserve, args.reserve_bytes, reserve_bytes));
   }
   return {};
+}
+
+Status CheckGatedInputs(const Problem& p, const BackwardArgs& args) {
+  return CheckPerSample(p, {{"gate", args.gate},
+                            {"dmeans", args.dmeans},
+                            {"gate_sums", args.gate_sums},
+                            {"mean_sums", args.mean_sums}});
 }
 
 Status CheckBackwardOutputs(const Problem& p, const BackwardArgs& args) {

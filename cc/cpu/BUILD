@@ -41,6 +41,7 @@ cc_library(
         "parallel.h",
         "readings.h",
         "reduction.h",
+        "summers.h",
         "targets.cc",
     ],
     hdrs = [

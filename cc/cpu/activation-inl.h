@@ -10,13 +10,15 @@ namespace fbn::cpu::HWY_NAMESPACE {
 
 // How the activation acts. The common ways get loops of their own: choosing per vector nearly
 // doubles a cheap activation's time. kMask is ReLU after an add, which training keeps as bits.
-enum class Gate { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kHardSilu, kMask, kAny };
+// kInput is any activation before the norm, and none after it.
+enum class Gate { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kHardSilu, kMask, kInput, kAny };
 
 constexpr bool MayHaveSideInput(Gate gate) {
-  return gate == Gate::kNone || gate == Gate::kMask || gate == Gate::kAny;
+  return gate == Gate::kNone || gate == Gate::kMask || gate == Gate::kInput || gate == Gate::kAny;
 }
 
 constexpr Gate GateOf(const Problem& p) {
+  if (ActivatesInput(p)) return Gate::kInput;
   if (DropsPadding(p)) return Gate::kAny;
   if (p.activation == FBN_ACTIVATION_NONE) return Gate::kNone;
   if (p.has_side_input) return KeepsMask(p) ? Gate::kMask : Gate::kAny;
@@ -46,6 +48,8 @@ HWY_INLINE void WithGate(Gate gate, const Function& function) {
       return function(std::integral_constant<Gate, Gate::kHardSilu>());
     case Gate::kMask:
       return function(std::integral_constant<Gate, Gate::kMask>());
+    case Gate::kInput:
+      return function(std::integral_constant<Gate, Gate::kInput>());
     case Gate::kAny:
       return function(std::integral_constant<Gate, Gate::kAny>());
   }
@@ -59,8 +63,8 @@ class Activation {
   using Real = hn::TFromD<D>;
 
  public:
-  explicit Activation(const Problem& p)
-      : kind_(ActivationOf(p)), negative_slope_(static_cast<Real>(p.negative_slope)) {}
+  explicit Activation(const ActivationChoice& choice)
+      : kind_(choice.kind), negative_slope_(static_cast<Real>(choice.negative_slope)) {}
 
   HWY_INLINE V Value(Gate gate, V v) const {
     switch (Kind(gate)) {
@@ -120,6 +124,7 @@ class Activation {
   HWY_INLINE fbn_activation Kind(Gate gate) const {
     switch (gate) {
       case Gate::kNone:
+      case Gate::kInput:
         return FBN_ACTIVATION_NONE;
       case Gate::kRelu:
       case Gate::kMask:
@@ -240,6 +245,52 @@ class Activation {
 
   fbn_activation kind_;
   Real negative_slope_;
+};
+
+// Any activation in little code, which keeps the build short: all but the usual one is a call.
+template <class T, fbn_activation kUsual, Gate kUsualGate>
+class CompactActivation {
+  using V = VecOf<T>;
+
+ public:
+  explicit CompactActivation(const ActivationChoice& choice)
+      : activation_(choice), is_usual_(choice.kind == kUsual) {}
+
+  HWY_INLINE V Value(V v) const {
+    return HWY_LIKELY(is_usual_) ? activation_.Value(kUsualGate, v) : AnyValue(activation_, v);
+  }
+  HWY_INLINE V Gradient(V v, V dy) const {
+    return HWY_LIKELY(is_usual_) ? activation_.Gradient(kUsualGate, v, dy)
+                                 : AnyGradient(activation_, v, dy);
+  }
+
+ private:
+  static HWY_NOINLINE V AnyValue(Activation<T> any, V v) { return any.Value(Gate::kAny, v); }
+  static HWY_NOINLINE V AnyGradient(Activation<T> any, V v, V dy) {
+    return any.Gradient(Gate::kAny, v, dy);
+  }
+
+  Activation<T> activation_;
+  bool is_usual_;
+};
+
+// What comes before the norm. For any other gate than kInput it does nothing.
+template <class T>
+class InputStep {
+  using V = VecOf<T>;
+
+ public:
+  explicit InputStep(const Problem& p) : activation_(InputActivationOf(p)) {}
+
+  HWY_INLINE V Value(Gate gate, V x, V bias) const {
+    return gate == Gate::kInput ? activation_.Value(hn::Add(x, bias)) : x;
+  }
+  HWY_INLINE V Gradient(Gate gate, V x, V bias, V dy) const {
+    return gate == Gate::kInput ? activation_.Gradient(hn::Add(x, bias), dy) : dy;
+  }
+
+ private:
+  CompactActivation<T, FBN_ACTIVATION_RELU, Gate::kRelu> activation_;
 };
 
 }  // namespace fbn::cpu::HWY_NAMESPACE

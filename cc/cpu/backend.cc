@@ -1,11 +1,14 @@
 #include "cc/cpu/backend.h"
 
+#include <array>
+
 #include "cc/core/arena.h"
 #include "cc/core/channel.h"
 #include "cc/core/environment.h"
 #include "cc/core/pooling.h"
+#include "cc/core/samples.h"
 #include "cc/cpu/parallel.h"
-#include "cc/cpu/reduction.h"
+#include "cc/cpu/summers.h"
 
 namespace fbn::cpu {
 namespace {
@@ -17,44 +20,6 @@ constexpr size_t kLeastStreamedBytes = size_t{2} << 20;
 constexpr int64_t kLeastSpan = 1024;
 constexpr int64_t kMostSpan = 4096;
 
-struct MomentSummer {
-  using Sums = MomentSums;
-
-  double Prepare(int64_t /*channel*/, int64_t index, int64_t /*column*/, int64_t /*count*/) const {
-    return kernels.element(x, index);
-  }
-  void Add(const Matrix& matrix, const ColumnSums& sums) const {
-    kernels.add_moments(p, x, matrix, sums);
-  }
-
-  const Kernels& kernels;
-  const Problem& p;
-  const void* x;
-};
-
-template <class Real>
-struct GradientSummer {
-  using Sums = GradientSums;
-
-  double Prepare(int64_t channel, int64_t /*index*/, int64_t column, int64_t count) {
-    std::fill_n(mean + column, count, static_cast<const Real*>(channels.mean)[channel]);
-    std::fill_n(gain + column, count, static_cast<const Real*>(channels.gain)[channel]);
-    std::fill_n(bias + column, count, static_cast<const Real*>(channels.bias)[channel]);
-    return 0;
-  }
-  void Add(const Matrix& matrix, const ColumnSums& sums) {
-    kernels.add_gradient_sums(p, args, {mean, gain, bias}, matrix, sums);
-  }
-
-  const Kernels& kernels;
-  const Problem& p;
-  const BackwardArgs& args;
-  const Coefficients& channels;
-  alignas(64) Real mean[kMostColumns] = {};
-  alignas(64) Real gain[kMostColumns] = {};
-  alignas(64) Real bias[kMostColumns] = {};
-};
-
 // One call: its workspace, and the four phases.
 template <class Real>
 class Call {
@@ -65,95 +30,142 @@ class Call {
         p_(p),
         pool_(on.pool),
         winners_(WinnersProblem(p)),
-        moments_(p, many_streams_),
-        gradient_sums_(winners_, many_streams_),
+        whole_(p, many_streams_),
+        of_winners_(winners_, many_streams_),
         arena_(on.workspace) {
-    const int64_t parts = std::max(moments_.parts(), gradient_sums_.parts());
-    partials_ = arena_.Take<double>(parts * 3 * p.channels);
-    for (void** values : {&k_.mean, &k_.gain, &k_.bias, &k_.slope, &k_.constant}) {
-      *values = arena_.Take<Real>(p.channels + kMostLanes);
-    }
+    const int64_t parts = p.keeps_unpooled ? whole_.parts() + of_winners_.parts()
+                                           : std::max(whole_.parts(), of_winners_.parts());
+    partials_ = arena_.Take<double>(std::max(parts * 3 * p.channels, SamplePieceValues(p)));
+    for (void** values : Members(k_)) *values = arena_.Take<Real>(p.channels + kMostLanes);
   }
 
   size_t workspace_bytes() const { return arena_.bytes(); }
 
   void Moments(const void* x, const PartialTable<double>& moments) const {
-    EachTotal<MomentSums>(SumMoments(x),
+    EachTotal<MomentSums>(SumMoments(p_, x),
                           [&](int64_t c, const Partial& total) { moments.Set(0, c, total); });
   }
 
   void Forward(const ForwardArgs& args) const {
+    SetInputBias(args.input_bias);
     if (p_.training) {
       const Table replicas{args.replica_moments, args.replicas, p_.channels};
-      EachTotal<MomentSums>(replicas.values ? replicas : SumMoments(args.x),
-                            [&](int64_t c, const Partial& total) {
-                              ForwardChannel<Real> channel(args, c);
-                              Set(c, channel.Resolve(p_, total));
-                              channel.Store(p_, args);
-                            });
+      EachTotal<MomentSums>(replicas.values ? replicas : SumMoments(p_, args.x),
+                            [&](int64_t c, const Partial& total) { Resolve(args, c, total); });
     } else {
       EachChannel([&](int64_t c) { Set(c, GivenNormalization<Real>(p_, args, c).affine()); });
     }
-    if (!args.y) return;
-    if (Pools(p_)) {
-      const int64_t windows = int64_t{p_.pooling.pooled_height} * p_.pooling.pooled_width;
-      return RunPooled(kernels_.pool, args, windows);
-    }
-    const bool in_place = args.y == args.x || args.y == args.side_input;
-    EachSpan(in_place, [&](const Span& span) { kernels_.normalize(p_, args, k_, span); });
+    if (!args.y && !args.unpooled) return;
+    if (HasSamples(p_)) return RunGated(kernels_.gate, args);
+    if (!Pools(p_)) return Normalize(p_, args);
+    RunPooled(kernels_.pool, args, int64_t{p_.pooling.pooled_height} * p_.pooling.pooled_width);
+    if (p_.keeps_unpooled && !WindowsWriteUnpooled(p_))
+      Normalize(UnpooledProblem(p_), UnpooledArgs(args));
   }
 
   // Also stores the parameter gradients, and the sums if `sums` is not null.
   void Sums(const BackwardArgs& args, double* sums) const {
-    EachChannel([&](int64_t c) { Set(c, BackwardChannel<Real>(p_, args, c).affine()); });
+    SetSaved(args);
     if (!sums && !NeedsGradientSums(p_, args)) return;
     const Table replicas{args.replica_sums, args.replicas, p_.channels};
-    const Table table = replicas.values ? replicas : SumGradients(WinnersArgs(p_, args));
-    EachTotal<GradientSums>(table, [&](int64_t c, Partial total) {
+    const auto resolve = [&](int64_t c, Partial total) {
       if (!replicas.values) total.count = ValuesPerChannel(p_);  // See WinnersProblem.
       if (sums) PartialTable<double>{sums, 1, p_.channels}.Set(0, c, total);
-      BackwardChannel<Real> channel(p_, args, c);
-      const Correction<Real> correction = channel.Resolve(p_, total);
-      Set(k_.slope, c, correction.slope);
-      Set(k_.constant, c, correction.constant);
-      channel.Store(p_, args);
-    });
+      Resolve(args, c, total);
+    };
+    if (HasSamples(p_) && !replicas.values) {
+      EachTotal<GradientSums>(GatedTable<Real>(p_, args), resolve);
+    } else {
+      EachTotal<GradientSums>(replicas.values ? replicas : SumGradients(args), resolve);
+    }
+  }
+
+  void SumSamples(const BackwardArgs& args) const {
+    SetSaved(args);
+    const int64_t elements = Elements(OneSample(p_));
+    const bool by_planes = p_.inner > 1;
+    const int64_t parts =
+        by_planes ? 1 : std::min(CeilDiv(elements, kLeastSpan * kBlock), MostSampleParts(p_));
+    const int64_t count = p_.samples * (by_planes ? p_.channels : parts);
+    EachRun(count,
+            [&](const Span& span) { kernels_.sum_samples(p_, args, k_, parts, partials_, span); });
+    const SampleSums<Real> results(p_, args, parts, partials_);
+    for (int64_t i = 0; i < results.merges(); ++i) results(i);
   }
 
   void Backward(const BackwardArgs& args) const {
     Sums(args, nullptr);
-    if (Pools(p_)) {
+    if (HasSamples(p_)) {
+      RunGated(kernels_.gated_input_gradient, args);
+    } else if (Pools(p_)) {
       const int64_t cells = int64_t{CellsDown(p_.pooling)} * CellsAcross(p_.pooling);
-      return RunPooled(kernels_.pooled_input_gradient, args, cells);
+      RunPooled(kernels_.pooled_input_gradient, args, cells);
+    } else {
+      const bool in_place = args.dx == args.dy || args.dx == args.x;
+      EachSpan(in_place, [&](const Span& span) { kernels_.input_gradient(p_, args, k_, span); });
     }
-    const bool in_place = args.dx == args.dy || args.dx == args.x;
-    EachSpan(in_place, [&](const Span& span) { kernels_.input_gradient(p_, args, k_, span); });
+    if (args.dbias) SumBiasGradient(args);
   }
 
  private:
   using Table = PartialTable<const double>;
 
-  Table SumMoments(const void* x) const {
-    return Reduce(moments_, [&] { return MomentSummer{kernels_, p_, x}; });
+  static std::array<void**, 6> Members(Coefficients& k) {
+    return {&k.mean, &k.gain, &k.bias, &k.slope, &k.constant, &k.input_bias};
+  }
+
+  void SetInputBias(const void* bias) const {
+    if (!ActivatesInput(p_)) return;
+    EachChannel([&](int64_t c) { Set(k_.input_bias, c, LoadOr<Real>(bias, c, 0)); });
+  }
+
+  void SetSaved(const BackwardArgs& args) const {
+    SetInputBias(args.input_bias);
+    EachChannel([&](int64_t c) { Set(c, BackwardChannel<Real>(p_, args, c).affine()); });
+  }
+
+  void Normalize(const Problem& p, const ForwardArgs& args) const {
+    const bool in_place = args.y == args.x || args.y == args.side_input;
+    EachSpan(in_place, [&](const Span& span) { kernels_.normalize(p, args, k_, span); });
+  }
+
+  void SumBiasGradient(const BackwardArgs& args) const {
+    EachTotal<MomentSums>(SumMoments(Problem{p_, {}}, args.dx),
+                          [&](int64_t c, const Partial& total) {
+                            StoreIfWanted<Real>(args.dbias, c, total.count * total.first);
+                          });
+  }
+
+  Table SumMoments(const Problem& p, const void* x) const {
+    return Reduce(whole_, 0, [&] { return MomentSummer<Real>{kernels_, p, x, k_}; });
   }
 
   Table SumGradients(const BackwardArgs& args) const {
-    return Reduce(gradient_sums_,
-                  [&] { return GradientSummer<Real>{kernels_, winners_, args, k_}; });
+    const auto sum = [&](const Reduction& reduction, int64_t first_part, const Problem& p,
+                         const BackwardArgs& own) {
+      return Reduce(reduction, first_part,
+                    [&] { return GradientSummer<Real>{kernels_, p, own, k_}; });
+    };
+    const Table table = sum(of_winners_, 0, winners_, WinnersArgs(p_, args));
+    return p_.keeps_unpooled ? sum(whole_, table.parts, UnpooledProblem(p_), UnpooledArgs(args))
+                             : table;
   }
 
+  // Returns the table with the parts before `first_part` too.
   template <class MakeSummer>
-  Table Reduce(const Reduction& reduction, const MakeSummer& make_summer) const {
+  Table Reduce(const Reduction& reduction, int64_t first_part,
+               const MakeSummer& make_summer) const {
+    double* const own = partials_ + first_part * 3 * p_.channels;
     ParallelFor(pool_, reduction.tasks(), Elements(p_), [&](int64_t task) {
       auto summer = make_summer();
-      reduction.Run(task, {partials_, reduction.parts(), p_.channels}, summer);
+      reduction.Run(task, {own, reduction.parts(), p_.channels}, summer);
     });
-    return {partials_, reduction.parts(), p_.channels};
+    return {partials_, first_part + reduction.parts(), p_.channels};
   }
 
   // Merges the parts in order. Calls function(channel, total).
-  template <class Sums, class Function>
-  void EachTotal(const Table& table, const Function& function) const {
+  template <class Sums, class AnyTable, class Function>
+  void EachTotal(const AnyTable& table, const Function& function) const {
     ForChannelRuns(pool_, p_.channels, 32 + 8 * table.parts, [&](int64_t begin, int64_t end) {
       Sums sums[kChannelsPerRun];
       for (int64_t c = begin; c < end; ++c) sums[c - begin].pivot = PivotOf(table, c);
@@ -185,19 +197,31 @@ class Call {
     });
   }
 
-  // Over an image's windows or its cells, each of which stands for four rows of x.
-  template <class Kernel, class Args>
-  void RunPooled(Kernel kernel, const Args& args, int64_t per_image) const {
-    if (p_.pooling.channels_first) return RunPooledPlanes(kernel, args, per_image);
-    const int64_t count = ImageCount(p_) * per_image;
-    const int64_t length = CeilDiv(kMostSpan * kBlock / kCellPixels, p_.channels);
+  // Likewise over `count` things that make up x, such as rows.
+  template <class Function>
+  void EachRun(int64_t count, const Function& function) const {
+    if (count == 0 || Elements(p_) == 0) return;
+    const int64_t length = CeilDiv(kMostSpan * kBlock, CeilDiv(Elements(p_), count));
     const int64_t spans = CeilDiv(count, length);
     const bool around_cache = TensorBytes(p_) >= kLeastStreamedBytes;
     ParallelFor(pool_, spans, Elements(p_), [&](int64_t task) {
       const int64_t begin = (spans - 1 - task) * length;
-      kernel(p_, args, k_,
-             Span{begin, std::min(begin + length, count), around_cache, many_streams_});
+      function(Span{begin, std::min(begin + length, count), around_cache, many_streams_});
     });
+  }
+
+  template <class Kernel, class Args>
+  void RunGated(Kernel kernel, const Args& args) const {
+    const int64_t rows = p_.inner > 1 ? p_.outer * p_.channels : p_.outer;
+    EachRun(rows, [&](const Span& span) { kernel(p_, args, k_, span); });
+  }
+
+  // Over an image's windows or its cells.
+  template <class Kernel, class Args>
+  void RunPooled(Kernel kernel, const Args& args, int64_t per_image) const {
+    if (per_image == 0) return;  // No window fits.
+    if (p_.pooling.channels_first) return RunPooledPlanes(kernel, args, per_image);
+    EachRun(ImageCount(p_) * per_image, [&](const Span& span) { kernel(p_, args, k_, span); });
   }
 
   // As images of one channel, which is slow. Only a graph that was traced for a GPU asks for it.
@@ -213,7 +237,7 @@ class Call {
     }
     ParallelFor(pool_, ImageCount(p_), Elements(p_), [&](int64_t plane) {
       Coefficients own = k_;
-      for (void** values : {&own.mean, &own.gain, &own.bias, &own.slope, &own.constant}) {
+      for (void** values : Members(own)) {
         *values = static_cast<Real*>(*values) + plane % p_.channels;
       }
       kernel(planes, args, own, Span{plane * per_image, (plane + 1) * per_image, false, false});
@@ -232,13 +256,23 @@ class Call {
     Set(k_.bias, channel, affine.bias);
   }
 
+  void Set(int64_t channel, const Correction<Real>& correction) const {
+    Set(k_.slope, channel, correction.slope);
+    Set(k_.constant, channel, correction.constant);
+  }
+
+  template <class Args>
+  void Resolve(const Args& args, int64_t channel, const Partial& total) const {
+    ResolveChannel<Real>(p_, args, channel, total, [&](const auto& found) { Set(channel, found); });
+  }
+
   Kernels kernels_;
   bool many_streams_;
   const Problem& p_;
   const fbn_thread_pool* pool_;
   Problem winners_;
-  Reduction moments_;
-  Reduction gradient_sums_;
+  Reduction whole_;
+  Reduction of_winners_;
   Arena arena_;
   double* partials_;
   Coefficients k_{};
@@ -274,6 +308,11 @@ class CpuBackend final : public Backend {
   Status ComputeGradientSums(const Problem& p, const BackwardArgs& args, double* sums,
                              const Execution& on) const override {
     return Run(p, on, [&](const auto& call) { call.Sums(args, sums); });
+  }
+
+  Status SumSamples(const Problem& p, const BackwardArgs& args,
+                    const Execution& on) const override {
+    return Run(p, on, [&](const auto& call) { call.SumSamples(args); });
   }
 
   Status Convert(const VarianceConversion& conversion, void* /*stream*/) const override {

@@ -12,7 +12,8 @@ template <class T, Gate kGate, class MakeChannels>
 void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients k, const Span span,
                    const MakeChannels& make_channels) {
   const TagOf<T> d;
-  const Activation<T> activation(p);
+  const Activation<T> activation(ActivationOf(p));
+  const InputStep<T> input(p);
   const size_t ahead = PrefetchBytes(span.many_streams);
   const void* const side_input = MayHaveSideInput(kGate) ? args.side_input : nullptr;
   const bool adds_after = kGate == Gate::kAny && AddsAfter(p);
@@ -26,8 +27,9 @@ void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients 
                  y.Open(start, size);
                  uint64_t positive = 0;
                  for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
-                   auto v = hn::MulAdd(hn::Sub(Load(x + i), channels.Get(k.mean)),
-                                       channels.Get(k.gain), channels.Get(k.bias));
+                   auto v = input.Value(kGate, Load(x + i), channels.Get(k.input_bias));
+                   v = hn::MulAdd(hn::Sub(v, channels.Get(k.mean)), channels.Get(k.gain),
+                                  channels.Get(k.bias));
                    if (kGate == Gate::kMask || (side && !adds_after))
                      v = hn::Add(v, Load(side + i));
                    if (kGate == Gate::kMask)
@@ -45,7 +47,8 @@ template <class T, Gate kGate, class MakeChannels>
 void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coefficients k,
                        const Span span, const MakeChannels& make_channels) {
   const TagOf<T> d;
-  const Activation<T> activation(p);
+  const Activation<T> activation(ActivationOf(p));
+  const InputStep<T> input(p);
   const size_t ahead = PrefetchBytes(span.many_streams);
   const bool training = p.training;
   const bool by_result = GatesByResult(p, args);
@@ -56,36 +59,38 @@ void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coeffici
   alignas(64) T scratch[5][kBlock];
   OutputBlocks<T> dx(args.dx, args.data_blend, span.around_cache, scratch[3]);
   OutputBlocks<T> dz(args.dz, args.data_blend, span.around_cache, scratch[4]);
-  ForEachBlock(p, span, make_channels,
-               [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) FBN_LOOP_BODY {
-                 const T* x = InputBlock(args.x, start, size, ahead, scratch[0]);
-                 const T* dy = InputBlock(args.dy, start, size, ahead, scratch[1]);
-                 const T* side = InputBlock(side_input, start, size, ahead, scratch[2]);
-                 const uint64_t positive = kGate == Gate::kMask ? cursor.Read(mask, size) : 0;
-                 dx.Open(start, size);
-                 if (args.dz) dz.Open(start, size);
-                 for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
-                   const auto centered = hn::Sub(Load(x + i), channels.Get(k.mean));
-                   const auto gain = channels.Get(k.gain);
-                   auto g = Load(dy + i);
-                   if (kGate == Gate::kMask) {
-                     g = KeptAt(d, positive >> i, g);
-                   } else if (kGate != Gate::kNone) {
-                     const auto normalized =
-                         by_result ? Load(x + i) : hn::MulAdd(centered, gain, channels.Get(k.bias));
-                     g = activation.Gradient(
-                         kGate, side ? hn::Add(normalized, Load(side + i)) : normalized, g);
-                   }
-                   const auto side_gradient =
-                       adds_after ? Load(dy + i) : g;  // Before dx overwrites it.
-                   dx.Put(i, training ? hn::MulAdd(hn::MulAdd(centered, channels.Get(k.slope), g),
-                                                   gain, channels.Get(k.constant))
-                                      : hn::Mul(g, gain));
-                   if (args.dz) dz.Put(i, side_gradient);
-                 }
-                 dx.Close(start, size);
-                 if (args.dz) dz.Close(start, size);
-               });
+  ForEachBlock(
+      p, span, make_channels,
+      [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) FBN_LOOP_BODY {
+        const T* x = InputBlock(args.x, start, size, ahead, scratch[0]);
+        const T* dy = InputBlock(args.dy, start, size, ahead, scratch[1]);
+        const T* side = InputBlock(side_input, start, size, ahead, scratch[2]);
+        const uint64_t positive = kGate == Gate::kMask ? cursor.Read(mask, size) : 0;
+        dx.Open(start, size);
+        if (args.dz) dz.Open(start, size);
+        for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
+          const auto raw = Load(x + i), input_bias = channels.Get(k.input_bias);
+          const auto centered = hn::Sub(input.Value(kGate, raw, input_bias), channels.Get(k.mean));
+          const auto gain = channels.Get(k.gain);
+          auto g = Load(dy + i);
+          if (kGate == Gate::kMask) {
+            g = KeptAt(d, positive >> i, g);
+          } else if (kGate != Gate::kNone) {
+            const auto normalized =
+                by_result ? raw : hn::MulAdd(centered, gain, channels.Get(k.bias));
+            g = activation.Gradient(kGate, side ? hn::Add(normalized, Load(side + i)) : normalized,
+                                    g);
+          }
+          const auto side_gradient = adds_after ? Load(dy + i) : g;  // Before dx overwrites it.
+          g = training ? hn::MulAdd(hn::MulAdd(centered, channels.Get(k.slope), g), gain,
+                                    channels.Get(k.constant))
+                       : hn::Mul(g, gain);
+          dx.Put(i, input.Gradient(kGate, raw, input_bias, g));
+          if (args.dz) dz.Put(i, side_gradient);
+        }
+        dx.Close(start, size);
+        if (args.dz) dz.Close(start, size);
+      });
   if (span.around_cache) hwy::FlushStream();
 }
 

@@ -3,6 +3,7 @@
 
 #include "cc/cpu/elementwise-inl.h"
 #include "cc/cpu/pooling-inl.h"
+#include "cc/cpu/samples-inl.h"
 #include "cc/cpu/sums-inl.h"
 
 namespace fbn::cpu::HWY_NAMESPACE {
@@ -15,7 +16,10 @@ constexpr Kernels KernelsFor(bool many_streams) {
           &Normalize<T>,
           &InputGradient<T>,
           &Pool<T>,
-          &PooledInputGradient<T>};
+          &PooledInputGradient<T>,
+          &ApplyGate<T>,
+          &GatedInputGradient<T>,
+          &SumSamples<T>};
 }
 
 Kernels GetKernels(fbn_dtype dtype, bool many_streams) {

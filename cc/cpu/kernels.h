@@ -17,6 +17,7 @@ struct Coefficients {
   void* bias;
   void* slope;  // The two of Correction.
   void* constant;
+  void* input_bias;  // Its values count only where the input is activated.
 };
 
 // A piece of a tensor, counted in elements.
@@ -53,8 +54,8 @@ struct Span {
 struct Kernels {
   double (*element)(const void* tensor, int64_t index);
   // Each adds to `sums`, as MomentSums and GradientSums do. `columns` is indexed by entry.
-  void (*add_moments)(const Problem& p, const void* x, const Matrix& matrix,
-                      const ColumnSums& sums);
+  void (*add_moments)(const Problem& p, const void* x, const Coefficients& columns,
+                      const Matrix& matrix, const ColumnSums& sums);
   void (*add_gradient_sums)(const Problem& p, const BackwardArgs& args, const Coefficients& columns,
                             const Matrix& matrix, const ColumnSums& sums);
   void (*normalize)(const Problem& p, const ForwardArgs& args, const Coefficients& channels,
@@ -66,6 +67,14 @@ struct Kernels {
                const Span& span);
   void (*pooled_input_gradient)(const Problem& p, const BackwardArgs& args,
                                 const Coefficients& channels, const Span& span);
+  // And with a gate. Their spans count rows, or planes where `inner` is above 1.
+  void (*gate)(const Problem& p, const ForwardArgs& args, const Coefficients& channels,
+               const Span& span);
+  void (*gated_input_gradient)(const Problem& p, const BackwardArgs& args,
+                               const Coefficients& channels, const Span& span);
+  // Sets SampleSums of this many parts. Its span counts the samples' parts, or planes.
+  void (*sum_samples)(const Problem& p, const BackwardArgs& args, const Coefficients& channels,
+                      int64_t parts, double* pieces, const Span& span);
 };
 
 using KernelsOf = Kernels (*)(fbn_dtype dtype, bool many_streams);

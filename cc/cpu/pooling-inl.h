@@ -3,55 +3,15 @@
 
 #include "cc/core/pooling.h"
 #include "cc/cpu/activation-inl.h"
+#include "cc/cpu/columns-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
 
-// The same few channels of any row: a whole vector, or what is left at a row's end.
-template <class T, bool kWhole>
-struct Column {
-  static constexpr bool kIsWhole = kWhole;
-
-  HWY_INLINE VecOf<T> Get(const void* tensor, int64_t row) const {
-    const T* from = static_cast<const T*>(tensor) + row * channels + first;
-    __builtin_prefetch(reinterpret_cast<const char*>(from) + PrefetchBytes(false));
-    if (kWhole) return Load(from);
-    T lanes[kLanes<T>] = {};
-    std::copy_n(from, channels - first, lanes);
-    return Load(lanes);
-  }
-
-  HWY_INLINE void Put(VecOf<T> value, void* tensor, int64_t row, bool around_cache) const {
-    T* to = static_cast<T*>(tensor) + row * channels + first;
-    if constexpr (kWhole && sizeof(T) > 2) {
-      if (around_cache && IsAligned(to, sizeof(value))) return hn::Stream(value, TagOf<T>(), to);
-    }
-    if (kWhole) return Store(value, to);
-    T lanes[kLanes<T>];
-    Store(value, lanes);
-    std::copy_n(lanes, channels - first, to);
-  }
-
-  HWY_INLINE VecOf<T> Of(const void* coefficients) const {
-    return Load(static_cast<const RealOf<T>*>(coefficients) + first);
-  }
-
-  int64_t channels;
-  int64_t first;
-};
-
-// Only this case is unrolled, which keeps the build short.
+// Only these cases are unrolled, which keeps the build short.
 template <Gate kGate, class AnyColumn>
-inline constexpr bool kIsUsual = kGate == Gate::kRelu && AnyColumn::kIsWhole;
-
-template <class T, class Function>
-HWY_INLINE void ForEachColumn(int64_t channels, const Function& function) {
-  int64_t first = 0;
-  for (; first + kLanes<T> <= channels; first += kLanes<T>) {
-    function(Column<T, true>{channels, first});
-  }
-  if (first < channels) function(Column<T, false>{channels, first});
-}
+inline constexpr bool kIsUsual =
+    (kGate == Gate::kRelu || kGate == Gate::kInput) && AnyColumn::kIsWhole;
 
 // Calls function(index, its place) for the span's indices, which count places in images of this
 // size.
@@ -96,13 +56,15 @@ struct Maximum {
 template <class T, Gate kGate>
 void PoolRows(const Problem p, const ForwardArgs args, const Coefficients k, const Span span) {
   const TagOf<T> d;
-  const Activation<T> activation(p);
+  const Activation<T> activation(ActivationOf(p));
+  const InputStep<T> input(p);
   const Pooling& w = p.pooling;
   const auto least = hn::Set(d, static_cast<RealOf<T>>(LeastMaximum(p)));
   const bool nan_wins = w.nan_rule == FBN_PRIVATE_NAN_WINS;
   char* const reserve = static_cast<char*>(args.reserve);
   void* const winners = reserve ? reserve + WinnersOffset(p) : nullptr;
   void* const winning_taps = reserve ? reserve + TapsOffset(p) : nullptr;
+  void* const unpooled = WindowsWriteUnpooled(p) ? args.unpooled : nullptr;
   const int last_tap = (w.window - 1) * (kLargestWindow + 1);
   ForEachPlace(span, w.pooled_height, w.pooled_width, [&](int64_t row, Pixel pixel) FBN_LOOP_BODY {
     const Tap corner = TapOfWindow(w, pixel, 0);
@@ -112,7 +74,9 @@ void PoolRows(const Problem p, const ForwardArgs args, const Coefficients k, con
       Maximum<T> maximum{least, hn::Zero(d), hn::Zero(d)};
       const auto offer = [&](int64_t from, int number, bool is_first) FBN_LOOP_BODY {
         const auto x = column.Get(args.x, from);
-        const auto y = activation.Value(kGate, hn::MulAdd(hn::Sub(x, mean), gain, bias));
+        const auto centered = hn::Sub(input.Value(kGate, x, column.Of(k.input_bias)), mean);
+        const auto y = activation.Value(kGate, hn::MulAdd(centered, gain, bias));
+        if (unpooled) column.Put(y, unpooled, from, span.around_cache);
         maximum.Offer(Rounded<T>(y), x, number, is_first, nan_wins);
       };
       if (kIsUsual<kGate, decltype(column)> && is_inside) {
@@ -148,7 +112,8 @@ template <class T, Gate kGate>
 void PooledInputGradientCells(const Problem p, const BackwardArgs args, const Coefficients k,
                               const Span span) {
   const TagOf<T> d;
-  const Activation<T> activation(p);
+  const Activation<T> activation(ActivationOf(p));
+  const InputStep<T> input(p);
   const Pooling& w = p.pooling;
   const void* const winning_taps = static_cast<const char*>(args.reserve) + TapsOffset(p);
   ForEachPlace(
@@ -181,11 +146,15 @@ void PooledInputGradientCells(const Problem p, const BackwardArgs args, const Co
           const auto slope = column.Of(k.slope), constant = column.Of(k.constant);
           const auto finish = [&](int i) FBN_LOOP_BODY {
             if (pixels[i].is_padding) return;
-            const auto centered = hn::Sub(column.Get(args.x, pixels[i].row), mean);
+            const auto x = column.Get(args.x, pixels[i].row), input_bias = column.Of(k.input_bias);
+            const auto centered = hn::Sub(input.Value(kGate, x, input_bias), mean);
+            if (p.keeps_unpooled)
+              sums[i] = hn::Add(sums[i], column.Get(args.dunpooled, pixels[i].row));
             const auto g = activation.Gradient(kGate, hn::MulAdd(centered, gain, bias), sums[i]);
             const auto dx = p.training ? hn::MulAdd(hn::MulAdd(centered, slope, g), gain, constant)
                                        : hn::Mul(g, gain);
-            column.Put(dx, args.dx, pixels[i].row, span.around_cache);
+            column.Put(input.Gradient(kGate, x, input_bias, dx), args.dx, pixels[i].row,
+                       span.around_cache);
           };
           if constexpr (kIsUsual<kGate, decltype(column)>) {
 #pragma GCC unroll 4
@@ -200,6 +169,7 @@ void PooledInputGradientCells(const Problem p, const BackwardArgs args, const Co
 
 template <class T>
 void Pool(const Problem& p, const ForwardArgs& args, const Coefficients& k, const Span& span) {
+  if (ActivatesInput(p)) return PoolRows<T, Gate::kInput>(p, args, k, span);
   const bool is_relu = p.activation == FBN_ACTIVATION_RELU;
   (is_relu ? PoolRows<T, Gate::kRelu> : PoolRows<T, Gate::kAny>)(p, args, k, span);
 }
@@ -207,6 +177,7 @@ void Pool(const Problem& p, const ForwardArgs& args, const Coefficients& k, cons
 template <class T>
 void PooledInputGradient(const Problem& p, const BackwardArgs& args, const Coefficients& k,
                          const Span& span) {
+  if (ActivatesInput(p)) return PooledInputGradientCells<T, Gate::kInput>(p, args, k, span);
   const bool is_relu = p.activation == FBN_ACTIVATION_RELU;
   (is_relu ? PooledInputGradientCells<T, Gate::kRelu>
            : PooledInputGradientCells<T, Gate::kAny>)(p, args, k, span);

@@ -127,33 +127,6 @@ HWY_INLINE void ForEachVector(const Function& function) {
   for (int i = 0; i < kTileVectors<T>; ++i) function(i, i * kLanes<T>);
 }
 
-using Wide = hn::ScalableTag<double>;
-
-// Half `kHalf` of a float vector, or all of a double vector.
-template <int kHalf, class V>
-HWY_INLINE hn::Vec<Wide> Widen(V v) {
-  if constexpr (sizeof(hn::TFromV<V>) == 8) {
-    return v;
-  } else if constexpr (kHalf == 0) {
-    return hn::PromoteLowerTo(Wide(), v);
-  } else {
-    return hn::PromoteUpperTo(Wide(), v);
-  }
-}
-
-HWY_INLINE void AddTo(double* sums, hn::Vec<Wide> v) {
-  hn::StoreU(hn::Add(hn::LoadU(Wide(), sums), v), Wide(), sums);
-}
-
-template <int kHalf = 0, class V>
-HWY_INLINE void FlushSums(V first, V second, const ColumnSums& sums, int64_t column) {
-  AddTo(sums.first + column, Widen<kHalf>(first));
-  AddTo(sums.second + column, Widen<kHalf>(second));
-  if constexpr (kHalf == 0 && sizeof(hn::TFromV<V>) == 4) {
-    FlushSums<1>(first, second, sums, column + kLanes<double>);
-  }
-}
-
 // MomentSums::AddShifted, on vectors.
 template <int kHalf = 0, class V>
 HWY_INLINE void FlushMoments(int64_t rows, V shift, V sum, V squares, const ColumnSums& sums,
@@ -169,23 +142,28 @@ HWY_INLINE void FlushMoments(int64_t rows, V shift, V sum, V squares, const Colu
   }
 }
 
-template <class T, bool kManyStreams>
-void AddMoments(const Problem& p, const void* x, const Matrix& matrix, const ColumnSums& sums) {
+template <class T, bool kManyStreams, Gate kGate>
+void AddMomentsOf(const Problem& p, const void* x, const Coefficients& columns,
+                  const Matrix& matrix, const ColumnSums& sums) {
   const TagOf<T> d;
+  const InputStep<T> input(p);
   TileReader<T, kManyStreams> reader(p, x, matrix);
   Lookahead<T> lookahead(matrix);
   ForEachTile<T, kManyStreams>(matrix, [&](const Tile& tile, auto rows) FBN_LOOP_BODY {
     auto values = reader.Open(tile, rows);
     VecOf<T> shift[kTileVectors<T>], sum[kTileVectors<T>], squares[kTileVectors<T>];
+    const auto* bias =
+        static_cast<const RealOf<T>*>(columns.input_bias) + matrix.EntryOf(tile.column);
     const T* const first = values.Next(lookahead.Next());
     ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
-      shift[i] = Load(first + at);
+      shift[i] = input.Value(kGate, Load(first + at), Load(bias + at));
       sum[i] = squares[i] = hn::Zero(d);
     });
     for (int64_t row = 1; row < rows; ++row) {
       const T* const next = values.Next(lookahead.Next());
       ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
-        const auto deviation = hn::Sub(Load(next + at), shift[i]);
+        const auto deviation =
+            hn::Sub(input.Value(kGate, Load(next + at), Load(bias + at)), shift[i]);
         sum[i] = hn::Add(sum[i], deviation);
         squares[i] = hn::MulAdd(deviation, deviation, squares[i]);
       });
@@ -194,6 +172,13 @@ void AddMoments(const Problem& p, const void* x, const Matrix& matrix, const Col
       FlushMoments(rows, shift[i], sum[i], squares[i], sums, matrix.EntryOf(tile.column) + at);
     });
   });
+}
+
+template <class T, bool kManyStreams>
+void AddMoments(const Problem& p, const void* x, const Coefficients& columns, const Matrix& matrix,
+                const ColumnSums& sums) {
+  (ActivatesInput(p) ? AddMomentsOf<T, kManyStreams, Gate::kInput>
+                     : AddMomentsOf<T, kManyStreams, Gate::kNone>)(p, x, columns, matrix, sums);
 }
 
 // The ReLU mask's bits for the vectors of a TileReader.
@@ -239,7 +224,8 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
                      const Matrix& matrix, const ColumnSums& sums) {
   using Real = RealOf<T>;
   const TagOf<T> d;
-  const Activation<T> activation(p);
+  const Activation<T> activation(ActivationOf(p));
+  const InputStep<T> input(p);
   TileReader<T, kManyStreams> x(p, args.x, matrix);
   TileReader<T, kManyStreams> dy(p, args.dy, matrix);
   TileReader<T, kManyStreams> side(p, args.side_input, matrix);
@@ -247,7 +233,7 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
   WithGate(GateOf(p), [&](auto gate) HWY_ATTR {
     Lookahead<T> lookahead(matrix);
     const bool adds = gate == Gate::kAny && RereadsSideInput(p);
-    const bool drops = gate == Gate::kAny && DropsPadding(p);
+    const bool drops = (gate == Gate::kAny || gate == Gate::kInput) && DropsPadding(p);
     ForEachTile<T, kManyStreams>(matrix, [&](const Tile& tile, int64_t rows) FBN_LOOP_BODY {
       auto xs = x.Open(tile, rows);
       auto dys = dy.Open(tile, rows);
@@ -269,7 +255,8 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
         const T* const side_row = adds || drops ? sides.Next(ahead) : nullptr;
         const uint32_t positive = gate == Gate::kMask ? mask.Next() : 0;
         ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
-          const auto centered = hn::Sub(Load(x_row + at), mean[i]);
+          const auto input_bias = Load(static_cast<const Real*>(columns.input_bias) + entry + at);
+          const auto centered = hn::Sub(input.Value(gate, Load(x_row + at), input_bias), mean[i]);
           auto g = Load(dy_row + at);
           if (gate == Gate::kMask) {
             g = KeptAt(d, positive >> at, g);
@@ -283,8 +270,10 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
           products[i] = hn::MulAdd(g, centered, products[i]);
         });
       }
-      ForEachVector<T>([&](int i, int64_t at)
-                           FBN_LOOP_BODY { FlushSums(sum[i], products[i], sums, entry + at); });
+      ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
+        AddWidened(sums.first + entry + at, sum[i]);
+        AddWidened(sums.second + entry + at, products[i]);
+      });
     });
   });
 }

@@ -70,6 +70,30 @@ double Element(const void* tensor, int64_t index) {
   return hn::GetLane(Load(lanes));
 }
 
+using Wide = hn::ScalableTag<double>;
+
+// Half `kHalf` of a float vector, or all of a double vector.
+template <int kHalf, class V>
+HWY_INLINE hn::Vec<Wide> Widen(V v) {
+  if constexpr (sizeof(hn::TFromV<V>) == 8) {
+    return v;
+  } else if constexpr (kHalf == 0) {
+    return hn::PromoteLowerTo(Wide(), v);
+  } else {
+    return hn::PromoteUpperTo(Wide(), v);
+  }
+}
+
+HWY_INLINE void AddTo(double* sums, hn::Vec<Wide> v) {
+  hn::StoreU(hn::Add(hn::LoadU(Wide(), sums), v), Wide(), sums);
+}
+
+template <class V>
+HWY_INLINE void AddWidened(double* sums, V v) {
+  AddTo(sums, Widen<0>(v));
+  if constexpr (sizeof(hn::TFromV<V>) == 4) AddTo(sums + kLanes<double>, Widen<1>(v));
+}
+
 // `v` in the lanes whose bit is set, and 0 in the others.
 template <class D>
 HWY_INLINE hn::Vec<D> KeptAt(D d, uint64_t bits, hn::Vec<D> v) {

@@ -12,6 +12,7 @@ ALL_TYPES = NARROW_TYPES + ["double"]
 SOURCES = {
     "pooling": "two_pass/pooling.cu",
     "ring": "ring/kernel.cu",
+    "samples": "two_pass/samples.cu",
     "two_pass": "two_pass/kernels.cu",
 }
 

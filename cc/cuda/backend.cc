@@ -5,6 +5,7 @@
 #include "cc/core/arena.h"
 #include "cc/core/channel.h"
 #include "cc/core/pooling.h"
+#include "cc/core/samples.h"
 #include "cc/cuda/common/coefficients.h"
 #include "cc/cuda/device.h"
 #include "cc/cuda/ring/launch.h"
@@ -20,8 +21,9 @@ namespace {
 struct Workspace {
   Workspace(const Problem& p, void* base) {
     Arena arena(base);
-    partials =
-        arena.Take<double>(std::max(MostParts(p), MostParts(WinnersProblem(p))) * 3 * p.channels);
+    const int64_t whole = MostParts(p), of_winners = MostParts(WinnersProblem(p));
+    const int64_t parts = p.keeps_unpooled ? whole + of_winners : std::max(whole, of_winners);
+    partials = arena.Take<double>(std::max(parts * 3 * p.channels, SamplePieceValues(p)));
     coefficients = arena.Take<char>(kCoefficients * VectorBytes(p));
     bytes = arena.bytes();
   }
@@ -68,13 +70,28 @@ class Call {
     } else {
       alignment_ = Alignment(args.x, args.side_input, args.y);
     }
-    if (Pools(p)) alignment_ |= Alignment(args.reserve);
+    if (Pools(p)) alignment_ |= Alignment(args.reserve, args.unpooled, args.dunpooled);
   }
 
-  // Reduces, and writes what is per channel. `totals` may be null.
-  Status SumsOnly(double* totals) {
+  // Reduces, and writes what is per channel. Both may be null.
+  Status SumsOnly(const double* replica_table, double* totals) {
     FBN_TRY(CurrentDevice(false, &device_));
-    return Sums(nullptr, 0, totals);
+    return Sums(replica_table, totals);
+  }
+
+  Status SumSamples() {
+    FBN_TRY(CurrentDevice(false, &device_));
+    int parts = 0;
+    if (Elements(p_) > 0) {
+      const Tiling tiling = PlanSampleSums(p_, alignment_, device_);
+      parts = tiling.parts;
+      FBN_TRY(LaunchTwoPass([&](auto path) {
+        return path.SumSamples(p_, args_, tiling, workspace_.partials, device_.launches_early,
+                               stream_);
+      }));
+    }
+    return FromCuda(MergeSamples(p_, args_, parts, workspace_.partials, stream_),
+                    "merging the samples' sums");
   }
 
   Status Whole(bool needs_sums, const double* replica_table, const fbn_blend& blend) {
@@ -100,8 +117,10 @@ class Call {
         });
       }
     }
-    if (needs_sums) FBN_TRY(Sums(replica_table, args_.replicas, nullptr));
-    return Elements(p_) > 0 ? Elementwise() : Status();
+    if (needs_sums) FBN_TRY(Sums(replica_table, nullptr));
+    int parts = 0;
+    if (Elements(p_) > 0) FBN_TRY(SecondPass(&parts));
+    return args_.dbias ? FinishBiasGradient(parts) : Status();
   }
 
  private:
@@ -124,34 +143,76 @@ class Call {
     return FromCuda(WithElement(p_.dtype, launch), "launching a two-pass kernel");
   }
 
-  Status Sums(const double* replica_table, int64_t replicas, double* totals) const {
-    PartialTable<const double> table{replica_table, replicas, p_.channels};
-    const Problem p = kBackward ? WinnersProblem(p_) : p_;
-    if (!replica_table && Elements(p) > 0) {
-      Args args = args_;
-      if constexpr (kBackward) args = WinnersArgs(p_, args_);
-      const Tiling tiling = PlanSums(p, alignment_, device_);
-      FBN_TRY(LaunchTwoPass(
-          [&](auto path) { return path.Sums(p, args, tiling, workspace_.partials, stream_); }));
-      table = {workspace_.partials, tiling.parts, p_.channels};
+  Status Sums(const double* replica_table, double* totals) const {
+    PartialTable<const double> table{replica_table, args_.replicas, p_.channels};
+    if (!replica_table) {
+      table = {workspace_.partials, 0, p_.channels};
+      if constexpr (kBackward) {
+        if (HasSamples(p_)) {
+          return FromCuda(FinishGatedChannels(p_, args_, workspace_.coefficients, totals, stream_),
+                          "merging the samples' sums");
+        }
+        FBN_TRY(AddParts(WinnersProblem(p_), WinnersArgs(p_, args_), &table.parts));
+        if (p_.keeps_unpooled)
+          FBN_TRY(AddParts(UnpooledProblem(p_), UnpooledArgs(args_), &table.parts));
+      } else {
+        FBN_TRY(AddParts(p_, args_, &table.parts));
+      }
     }
-    return FromCuda(FinishChannels(p_, args_, table, workspace_.coefficients, totals, stream_),
+    return Finish(args_, table, totals);
+  }
+
+  // Sums into the workspace's table, after the `parts` that it has.
+  Status AddParts(const Problem& p, const Args& args, int64_t* parts) const {
+    if (Elements(p) == 0) return {};
+    const Tiling tiling = PlanSums(p, alignment_, device_);
+    double* const free = workspace_.partials + *parts * 3 * p.channels;
+    *parts += tiling.parts;
+    return LaunchTwoPass([&](auto path) { return path.Sums(p, args, tiling, free, stream_); });
+  }
+
+  Status Finish(const Args& args, const PartialTable<const double>& table, double* totals) const {
+    return FromCuda(FinishChannels(p_, args, table, workspace_.coefficients, totals, stream_),
                     "merging partial sums");
   }
 
-  Status Elementwise() const {
-    const void* coefficients = p_.training ? workspace_.coefficients : nullptr;
-    if (Pools(p_)) {
-      if (!kBackward && PooledRows(p_) == 0) return {};  // No window fits.
-      const Tiling tiling = PlanPooled(p_, kBackward, alignment_, device_);
+  // It is a plain sum, as doffset is.
+  Status FinishBiasGradient(int parts) const {
+    Args args = args_;
+    if constexpr (kBackward) args.dscale = nullptr, args.doffset = args.dbias;
+    return Finish(args, {workspace_.partials, parts, p_.channels}, nullptr);
+  }
+
+  const void* Coefficients() const { return p_.training ? workspace_.coefficients : nullptr; }
+
+  // `parts` becomes the number that it ran in.
+  Status SecondPass(int* parts) const {
+    if (HasSamples(p_)) {
+      const Tiling tiling = PlanGated(p_, alignment_, device_);
       return LaunchTwoPass([&](auto path) {
-        return path.Pooled(p_, args_, tiling, coefficients, device_.launches_early, stream_);
+        return path.Gated(p_, args_, tiling, Coefficients(), device_.launches_early, stream_);
       });
     }
-    const Tiling tiling = PlanElementwise(p_, kBackward, alignment_, device_);
+    if (!Pools(p_)) return Elementwise(p_, args_, parts);
+    if (!kBackward && p_.keeps_unpooled && !WindowsWriteUnpooled(p_)) {
+      FBN_TRY(Elementwise(UnpooledProblem(p_), UnpooledArgs(args_), parts));
+    }
+    if (!kBackward && PooledRows(p_) == 0) return {};  // No window fits.
+    const Tiling tiling = PlanPooled(p_, kBackward, alignment_, device_);
+    *parts = tiling.parts;
+    return LaunchTwoPass([&](auto path) {
+      return path.Pooled(p_, args_, tiling, Coefficients(), workspace_.partials,
+                         device_.launches_early, stream_);
+    });
+  }
+
+  Status Elementwise(const Problem& p, const Args& args, int* parts) const {
+    const Tiling tiling = PlanElementwise(p, kBackward, alignment_, device_);
+    *parts = tiling.parts;
     FBN_TRY(PrepareMask(tiling));
     return LaunchTwoPass([&](auto path) {
-      return path.Elementwise(p_, args_, tiling, coefficients, device_.launches_early, stream_);
+      return path.Elementwise(p, args, tiling, Coefficients(), workspace_.partials,
+                              device_.launches_early, stream_);
     });
   }
 
@@ -179,13 +240,14 @@ class CudaBackend final : public Backend {
 
   Status QuerySizes(const Problem& p, fbn_context* /*context*/, Sizes* sizes) const override {
     const size_t bytes = Workspace(p, nullptr).bytes;
-    *sizes = {p.training ? bytes : 0, bytes, ReserveBytes(p)};
+    *sizes = {p.training || HasSamples(p) ? bytes : 0, bytes, ReserveBytes(p)};
     return {};
   }
 
   Status Forward(const Problem& p, const ForwardArgs& args, const Execution& on) const override {
     Call call(p, args, on);
-    if (!args.y && Elements(p) > 0) return p.training ? call.SumsOnly(nullptr) : Status();
+    if (!args.y && !args.unpooled && Elements(p) > 0)
+      return p.training ? call.SumsOnly(args.replica_moments, nullptr) : Status();
     return call.Whole(p.training, args.replica_moments, args.blend);
   }
 
@@ -197,12 +259,17 @@ class CudaBackend final : public Backend {
                         const Execution& on) const override {
     ForwardArgs args = FBN_FORWARD_ARGS_INIT;
     args.x = x;
-    return Call(p, args, on).SumsOnly(moments);
+    return Call(p, args, on).SumsOnly(nullptr, moments);
   }
 
   Status ComputeGradientSums(const Problem& p, const BackwardArgs& args, double* sums,
                              const Execution& on) const override {
-    return Call(p, args, on).SumsOnly(sums);
+    return Call(p, args, on).SumsOnly(nullptr, sums);
+  }
+
+  Status SumSamples(const Problem& p, const BackwardArgs& args,
+                    const Execution& on) const override {
+    return Call(p, args, on).SumSamples();
   }
 
   Status Convert(const VarianceConversion& conversion, void* stream) const override {

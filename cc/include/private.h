@@ -42,6 +42,33 @@ struct fbn_private_pooling {
   int32_t channels_first;  // Then `inner` is height * width. Otherwise `outer` is a multiple of it.
 };
 
+// What enable() adds to a problem, which the caller has checked. All zeros add nothing.
+struct fbn_private_neighbours {
+  fbn_private_pooling pooling;
+  int32_t keeps_unpooled;  // With pooling: there is a second result, and a second gradient.
+  // Unless it is none, input_activation(x + input_bias) is normalized, and `activation` is none.
+  int32_t input_activation;
+  double input_negative_slope;
+  // Gives each element a sample index, by cutting `outer` into this many runs. Either `inner` is 1,
+  // or a run is. It goes with no other neighbour, and no side input.
+  int64_t samples;
+};
+
+// Their buffers. Below, `a` is what the call would give without neighbours.
+struct fbn_private_buffers {
+  void* unpooled;  // Like x: a. All after these two have the parameters' type.
+  void* dunpooled;
+  void* input_bias;  // [channels]. It and its gradient may be null.
+  void* dbias;
+  void* means;  // [samples, channels]: the mean of a.
+  void* dmeans;
+  void* gate;  // [samples, channels]: y = a * gate.
+  void* dgate;
+  // [samples, 2, channels]: each sample's share of backward's sums, for a dmeans or a gate of 1.
+  void* mean_sums;
+  void* gate_sums;
+};
+
 extern "C" {
 
 // These take the names of names.h, and need no device. For any other name, all is false.
@@ -53,27 +80,40 @@ FBN_EXPORT fbn_private_needs fbn_private_backward_needs(const char* backend, con
 // Whether the GPU's driver is new enough to compile this build's PTX.
 FBN_EXPORT int32_t fbn_private_driver_takes_ptx();
 
-// As the public functions, with pooling, which the caller has checked. Backward then needs the
-// reserve in inference too, and nothing can be blended or in place.
+// As the public functions, with neighbours. Nothing can then be blended or in place, and with
+// pooling, backward needs the reserve in inference too.
 FBN_EXPORT fbn_status fbn_private_query_sizes(const fbn_problem* problem,
-                                              const fbn_private_pooling& pooling,
+                                              const fbn_private_neighbours& neighbours,
                                               fbn_context* context, size_t* forward_workspace,
                                               size_t* backward_workspace, size_t* reserve);
-FBN_EXPORT fbn_status fbn_private_forward(const fbn_problem* problem,
-                                          const fbn_private_pooling& pooling,
-                                          const fbn_forward_args* args,
-                                          const fbn_execution* execution);
-FBN_EXPORT fbn_status fbn_private_backward(const fbn_problem* problem,
-                                           const fbn_private_pooling& pooling,
-                                           const fbn_backward_args* args,
-                                           const fbn_execution* execution);
 FBN_EXPORT fbn_status fbn_private_gradient_sums(const fbn_problem* problem,
-                                                const fbn_private_pooling& pooling,
-                                                const fbn_backward_args* args, double* sums,
+                                                const fbn_private_neighbours& neighbours,
+                                                const fbn_backward_args* args,
+                                                const fbn_private_buffers& buffers, double* sums,
                                                 const fbn_execution* execution);
+
+using fbn_private_forward_call = fbn_status(const fbn_problem* problem,
+                                            const fbn_private_neighbours& neighbours,
+                                            const fbn_forward_args* args,
+                                            const fbn_private_buffers& buffers,
+                                            const fbn_execution* execution);
+using fbn_private_backward_call = fbn_status(const fbn_problem* problem,
+                                             const fbn_private_neighbours& neighbours,
+                                             const fbn_backward_args* args,
+                                             const fbn_private_buffers& buffers,
+                                             const fbn_execution* execution);
+FBN_EXPORT fbn_private_forward_call fbn_private_forward;
+FBN_EXPORT fbn_private_backward_call fbn_private_backward;
 
 // Computes again, bit for bit, the y of a training call without pooling. `mean` and `variance` are
 // that call's saved statistics, and `reserve` is its reserve.
-FBN_EXPORT fbn_status fbn_private_replay(const fbn_problem* problem, const fbn_forward_args* args,
-                                         const fbn_execution* execution);
+FBN_EXPORT fbn_private_forward_call fbn_private_replay;
+
+// With samples, each direction has two calls, and the gate is computed or differentiated between.
+//   fbn_private_squeeze        writes the statistics, means and mean_sums, and no y
+//   fbn_private_replay         reads the gate, as in inference fbn_private_forward does
+//   fbn_private_gate_gradient  writes dgate and gate_sums
+//   fbn_private_backward       reads the gate, dmeans and both sums
+FBN_EXPORT fbn_private_forward_call fbn_private_squeeze;
+FBN_EXPORT fbn_private_backward_call fbn_private_gate_gradient;
 }

@@ -43,9 +43,9 @@ class Padding {
     return tensor;
   }
 
-  // As fbn_moments, of a zeroed x.
-  XlaOp Moments(XlaOp x) const {
-    const XlaOp wide = xla::ConvertElementType(x, xla::F64);
+  // As fbn_moments.
+  XlaOp Moments(const ByOperand<XlaOp>& in) const {
+    const XlaOp wide = xla::ConvertElementType(Zeroed(NormalizedInput(s_, in)), xla::F64);
     const XlaOp mean = Sum(wide) / xla::Max(Count(), Like(wide, 1));
     const XlaOp deviation = Zeroed(xla::Sub(wide, mean, ChannelAxes(s_)));
     return Table({CountRow(), AsRow(mean), AsRow(Sum(deviation * deviation))});
@@ -53,6 +53,12 @@ class Padding {
 
   XlaOp WithCount(XlaOp sums) const {
     return Table({CountRow(), xla::SliceInDim(sums, 1, 3, 1, 0)});
+  }
+
+  // The call's own would take in the padding, where training's dx is not 0.
+  XlaOp BiasGradient(XlaOp dx, XlaOp bias) const {
+    return xla::ConvertElementType(Sum(xla::ConvertElementType(Zeroed(dx), xla::F64)),
+                                   HloShape(bias).element_type());
   }
 
  private:
@@ -86,10 +92,11 @@ inline absl::Status EmitBoundedCall(const Signature& s, ByOperand<XlaOp> in,
                                     ByOperand<XlaOp>* out) {
   const Padding padding(s, in[kX]);
   for (const int64_t axis : padding.axes()) {
-    if (s.x_shape.dim_size(axis) == s.y_shape.dim_size(axis)) continue;
+    const bool is_pooled = s.x_shape.dim_size(axis) != s.y_shape.dim_size(axis);
+    if (!is_pooled && (axis == 0 || !s.HasSamples())) continue;
     return absl::UnimplementedError(
-        "x has images whose size depends on values inside a compiled function, which the pooled "
-        "op does not take: trace it with jit_compile=True, and it will not be used");
+        "x has images whose size depends on values inside a compiled function, which a pool or "
+        "a gate does not take: trace it with jit_compile=True, and it will not be used");
   }
   for (const auto& [operand, name, form] : kOperands) {
     if (!in[operand].valid()) continue;
@@ -98,7 +105,7 @@ inline absl::Status EmitBoundedCall(const Signature& s, ByOperand<XlaOp> in,
       if (shape.is_dynamic_dimension(axis))
         in[operand] = xla::RemoveDynamicDimension(in[operand], axis);
     }
-    if (IsTensor(form)) in[operand] = padding.Zeroed(in[operand]);
+    if (HasBatch(form)) in[operand] = padding.Zeroed(in[operand]);
   }
   if (padding.axes().empty()) {
     *out = EmitCall(s, in);
@@ -111,27 +118,28 @@ inline absl::Status EmitBoundedCall(const Signature& s, ByOperand<XlaOp> in,
   const bool is_whole =
       s.call.problem.training && !s.Reads(kReplicaMoments) && !s.Reads(kReplicaSums);
   if (s.call.step == Step::kMoments) {
-    (*out)[kMoments] = padding.Moments(in[kX]);
-  } else if (s.call.step == Step::kForward && is_whole) {
-    in[kReplicaMoments] = of_one_replica(padding.Moments(in[kX]));
+    (*out)[kMoments] = padding.Moments(in);
+  } else if ((s.call.step == Step::kForward || s.call.step == Step::kSqueeze) && is_whole) {
+    in[kReplicaMoments] = of_one_replica(padding.Moments(in));
     *out = EmitCall(s, in);
   } else if (s.call.step == Step::kBackward && is_whole) {
     Signature summing = s;
     summing.call.step = Step::kGradientSums;
     summing.outputs[kSums] = 0;
-    summing.outputs[kDx] = summing.outputs[kDz] = Signature::kAbsent;
+    summing.outputs[kDx] = summing.outputs[kDz] = summing.outputs[kDbias] = Signature::kAbsent;
     const ByOperand<XlaOp> summed = EmitCall(summing, in);
     Signature applying = s;
     applying.parameter_gradients = false;
     in[kReplicaSums] = of_one_replica(padding.WithCount(summed[kSums]));
     *out = EmitCall(applying, in);
     for (const Operand vector : {kDscale, kDoffset}) (*out)[vector] = summed[vector];
+    if (s.Writes(kDbias)) (*out)[kDbias] = padding.BiasGradient((*out)[kDx], in[kInputBias]);
   } else {
     *out = EmitCall(s, in);
     if (s.Writes(kSums)) (*out)[kSums] = padding.WithCount((*out)[kSums]);
   }
   for (const auto& [operand, name, form] : kOperands) {
-    if (IsTensor(form) && s.Writes(operand)) (*out)[operand] = padding.Restored((*out)[operand]);
+    if (HasBatch(form) && s.Writes(operand)) (*out)[operand] = padding.Restored((*out)[operand]);
   }
   return absl::OkStatus();
 }

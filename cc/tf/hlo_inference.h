@@ -17,7 +17,7 @@ inline XlaOp Like(XlaOp other, double value) {
 }
 
 // As cc/core/activation.h. Selects let NaN through; Max may not.
-inline XlaOp Activate(const fbn_problem& p, XlaOp v) {
+inline XlaOp Activate(int32_t activation, double negative_slope, XlaOp v) {
   const auto where = [](XlaOp condition, double value, XlaOp otherwise) {
     const xla::Shape shape = otherwise.builder()->GetShape(otherwise).value();
     return xla::Select(condition, xla::Broadcast(Like(otherwise, value), shape.dimensions()),
@@ -27,13 +27,13 @@ inline XlaOp Activate(const fbn_problem& p, XlaOp v) {
   const auto relu6 = [&](XlaOp u) { return where(xla::Gt(u, Like(u, 6)), 6, relu(u)); };
   // Far below 0, a gate is 0, and must not meet an infinity.
   const XlaOp bounded = where(xla::Lt(v, Like(v, -1000)), -1000, v);
-  switch (static_cast<fbn_activation>(p.activation)) {
+  switch (static_cast<fbn_activation>(activation)) {
     case FBN_ACTIVATION_RELU:
       return relu(v);
     case FBN_ACTIVATION_RELU6:
       return relu6(v);
     case FBN_ACTIVATION_LEAKY_RELU:
-      return xla::Select(xla::Gt(v, Like(v, 0)), v, v * Like(v, p.negative_slope));
+      return xla::Select(xla::Gt(v, Like(v, 0)), v, v * Like(v, negative_slope));
     case FBN_ACTIVATION_SILU:
       return v / (Like(v, 1) + xla::Exp(-v));
     case FBN_ACTIVATION_HARD_SILU:
@@ -60,6 +60,15 @@ inline std::vector<int64_t> ChannelAxes(const Signature& s) {
   return axes;
 }
 
+// What the norm takes, in the type of its arithmetic.
+inline XlaOp NormalizedInput(const Signature& s, const ByOperand<XlaOp>& in) {
+  const fbn_private_neighbours& neighbours = s.call.neighbours;
+  XlaOp x =
+      xla::ConvertElementType(in[kX], s.call.problem.dtype == FBN_FLOAT64 ? xla::F64 : xla::F32);
+  if (s.Reads(kInputBias)) x = xla::Add(x, in[kInputBias], ChannelAxes(s));
+  return Activate(neighbours.input_activation, neighbours.input_negative_slope, x);
+}
+
 // The first part of cc/core/reserve.h, in float64.
 inline XlaOp Residuals(const Signature& s, XlaOp reserve) {
   const int64_t channels = s.call.problem.channels;
@@ -82,10 +91,11 @@ inline XlaOp Infer(const Signature& s, const ByOperand<XlaOp>& in) {
     const XlaOp lost = widened(Residuals(s, in[kReserve])) * gain;
     bias = bias.valid() ? bias - lost : -lost;
   }
-  XlaOp v = xla::Mul(xla::Sub(widened(in[kX]), in[kMean], axes), gain, axes);
+  XlaOp v = xla::Mul(xla::Sub(NormalizedInput(s, in), in[kMean], axes), gain, axes);
   if (bias.valid()) v = xla::Add(v, bias, axes);
   if (p.has_side_input && !p.add_after_activation) v = v + widened(in[kSideInput]);
-  v = Activate(p, v);
+  v = Activate(p.activation, p.negative_slope, v);
+  if (s.Reads(kGate)) v = xla::Mul(v, in[kGate], {0, s.first_axis});
   if (p.has_side_input && p.add_after_activation) v = v + widened(in[kSideInput]);
   return xla::ConvertElementType(v, type_of(in[kX]));
 }

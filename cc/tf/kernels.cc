@@ -89,7 +89,8 @@ class BatchNormKernel : public OpKernel {
     const bool is_written = s.Writes(spec.value);
     const TensorShape shape = is_written ? s.Shape(spec.form) : TensorShape({0});
     Tensor* output = nullptr;
-    const bool works_in_place = attributes_.traits().writes_in_place && s.call.pooling.window == 0;
+    const bool works_in_place = attributes_.traits().writes_in_place &&
+                                s.call.neighbours.pooling.window == 0 && !s.Reads(kGate);
     if (is_written && IsTensor(spec.form) && works_in_place) {
       // TensorFlow offers an input only if nothing else holds it, such as a backward op.
       for (const Operand input : {IsBackward(s.call.step) ? kDy : kSideInput, kX}) {

@@ -55,12 +55,18 @@ absl::Status Shapes(InferenceContext* c) {
 
   ByOperand<ShapeHandle> shapes;
   TF_RETURN_IF_ERROR(ResultShape(c, x, &shapes[kY]));
-  shapes[kDx] = x;
+  shapes[kDx] = shapes[kUnpooled] = shapes[kXAgain] = x;
   shapes[kDz] = FlagOr(c, "has_side_input", false) ? x : empty;
   shapes[kRunningMean] = shapes[kRunningVariance] = vector;
   shapes[kSavedMean] = shapes[kSavedInvVariance] = FlagOr(c, "is_training", true) ? vector : empty;
   shapes[kDscale] = shapes[kDoffset] = FlagOr(c, "parameter_gradients", true) ? vector : empty;
   shapes[kMoments] = shapes[kSums] = c->Matrix(3, InferenceContext::kUnknownDim);
+  shapes[kDbias] = c->input(kOperands[kInputBias].name, &inputs).ok() ? inputs[0] : empty;
+  const auto size = [&](ShapeHandle of) {
+    return c->Rank(of) > 0 ? c->Dim(of, 0) : c->UnknownDim();
+  };
+  shapes[kMeans] = shapes[kDgate] = c->Matrix(size(x), size(vector));
+  shapes[kMeanSums] = shapes[kGateSums] = c->MakeShape({size(x), 2, size(vector)});
   shapes[kReserve] = c->Vector(InferenceContext::kUnknownDim);
   for (const auto& [operand, name, form] : kOperands) {
     c->set_output(name, {shapes[operand]}).IgnoreError();  // Each op has only some.
@@ -100,14 +106,15 @@ absl::Status Shapes(InferenceContext* c) {
       .Input("variance: U")    \
       .Input("side_input: num_side_inputs * T")
 
-#define FBN_FORWARD_OUTPUTS            \
-  Output("y: T")                       \
-      .Output("running_mean: U")       \
+#define FBN_STATISTICS_OUTPUTS         \
+  Output("running_mean: U")            \
       .Output("running_variance: U")   \
       .Output("saved_mean: U")         \
       .Output("saved_inv_variance: U") \
       .Output("reserve: uint8")        \
       .SetShapeFn(Shapes)
+
+#define FBN_FORWARD_OUTPUTS Output("y: T").FBN_STATISTICS_OUTPUTS
 
 // In training, mean and variance are forward's saved_mean and saved_inv_variance. side_input and
 // y are given only where the C API needs them. In inference, y replaces x, which is then not read.
@@ -124,21 +131,17 @@ absl::Status Shapes(InferenceContext* c) {
       .Input("side_input: num_side_inputs * T")       \
       .Input("y: num_y * T")
 
+#define FBN_BACKWARD_OUTPUTS               \
+  Attr("parameter_gradients: bool = true") \
+      .Output("dx: T")                     \
+      .Output("dz: T")                     \
+      .Output("dscale: U")                 \
+      .Output("doffset: U")                \
+      .SetShapeFn(Shapes)
+
 REGISTER_OP("FusedBatchNormEx").FBN_FORWARD_INPUTS.FBN_FORWARD_OUTPUTS;
 
-REGISTER_OP("FusedBatchNormGradEx")
-    .FBN_BACKWARD_INPUTS.Attr("parameter_gradients: bool = true")
-    .Output("dx: T")
-    .Output("dz: T")
-    .Output("dscale: U")
-    .Output("doffset: U")
-    .SetShapeFn(Shapes);
-
-// Training's y again, for a backward that did not keep it. mean and variance are the saved ones.
-REGISTER_OP("FusedBatchNormExReplay")
-    .FBN_FORWARD_INPUTS.Input("reserve: uint8")
-    .Output("y: T")
-    .SetShapeFn(Shapes);
+REGISTER_OP("FusedBatchNormGradEx").FBN_BACKWARD_INPUTS.FBN_BACKWARD_OUTPUTS;
 
 // The four phases of synchronized training. GradientSums also serves inference.
 REGISTER_OP("FusedBatchNormExMoments")
@@ -160,6 +163,55 @@ REGISTER_OP("FusedBatchNormExInputGradient")
     .Output("dx: T")
     .Output("dz: T")
     .SetShapeFn(Shapes);
+
+// Only enable() makes the ops from here to the conversions. cc/include/private.h explains their
+// further operands.
+#define FBN_INPUT_STEP                           \
+  Attr("input_activation: string = 'none'")      \
+      .Attr("input_negative_slope: float = 0.2") \
+      .Input("input_bias: U")
+
+// Training's y again, for a backward that did not keep it. mean and variance are the saved ones.
+REGISTER_OP("FusedBatchNormExReplay")
+    .FBN_FORWARD_INPUTS.Input("reserve: uint8")
+    .FBN_INPUT_STEP.Output("y: T")
+    .SetShapeFn(Shapes);
+
+// With an activation before the norm, or a skip past the pool.
+REGISTER_OP("FusedBatchNormExBlock")
+    .FBN_FORWARD_INPUTS.FBN_INPUT_STEP.FBN_FORWARD_OUTPUTS.Attr("num_skips: int >= 0 = 0")
+    .Output("unpooled: num_skips * T");
+
+REGISTER_OP("FusedBatchNormExBlockGrad")
+    .FBN_BACKWARD_INPUTS.FBN_INPUT_STEP.Attr("num_skips: int >= 0 = 0")
+    .Input("dunpooled: num_skips * T")
+    .FBN_BACKWARD_OUTPUTS.Output("dbias: U");
+
+// Squeeze-excite. tf_fused_bn/_ops/gating.py says how the four work together.
+REGISTER_OP("FusedBatchNormExSqueeze")
+    .FBN_FORWARD_INPUTS.Output("x_again: T")
+    .FBN_STATISTICS_OUTPUTS.Output("means: U")
+    .Output("mean_sums: U");
+
+REGISTER_OP("FusedBatchNormExExcite")
+    .FBN_FORWARD_INPUTS.Input("reserve: uint8")
+    .Input("gate: U")
+    .Input("x_again: T")
+    .Input("mean_sums: U")
+    .Output("y: T")
+    .SetShapeFn(Shapes);
+
+REGISTER_OP("FusedBatchNormExExciteGrad")
+    .FBN_BACKWARD_INPUTS.Output("dgate: U")
+    .Output("gate_sums: U")
+    .SetShapeFn(Shapes);
+
+REGISTER_OP("FusedBatchNormExSqueezeGrad")
+    .FBN_BACKWARD_INPUTS.Input("gate: U")
+    .Input("dmeans: U")
+    .Input("gate_sums: U")
+    .Input("mean_sums: U")
+    .FBN_BACKWARD_OUTPUTS;
 
 REGISTER_OP("VarianceToInvVariance")
     .Attr("T: {float, double}")

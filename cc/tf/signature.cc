@@ -1,5 +1,7 @@
 #include "cc/tf/signature.h"
 
+#include <cmath>
+
 #include "absl/base/casts.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -124,6 +126,7 @@ absl::Status ToStatus(fbn_status status) {
 
 std::optional<Operand> Signature::PassedOn(Operand output) const {
   const fbn_problem& p = call.problem;
+  if (output == kXAgain) return kX;
   if (output == kRunningMean && !p.training) return kMean;
   if (output == kRunningVariance && !p.training) return kVariance;
   const bool adds_last = p.activation == FBN_ACTIVATION_NONE || p.add_after_activation;
@@ -135,6 +138,7 @@ bool Signature::Writes(Operand output) const {
   if (!Gives(output) || PassedOn(output)) return false;
   if (output == kSavedMean || output == kSavedInvVariance) return call.problem.training;
   if (output == kDscale || output == kDoffset) return parameter_gradients;
+  if (output == kDbias) return Reads(kInputBias);
   return output != kDz || call.problem.has_side_input;
 }
 
@@ -146,6 +150,10 @@ TensorShape Signature::Shape(Form form) const {
       return y_shape;
     case Form::kVector:
       return vector_shape;
+    case Form::kPerSample:
+      return TensorShape({x_shape.dim_size(0), call.problem.channels});
+    case Form::kSampleSums:
+      return TensorShape({x_shape.dim_size(0), 2, call.problem.channels});
     case Form::kTable:
       return TensorShape({3, call.problem.channels});
     case Form::kReplicaTable:
@@ -174,7 +182,7 @@ absl::Status Attributes::Read(const tensorflow::OpKernel& kernel, OpKernelConstr
   TF_RETURN_IF_ERROR(ReadAs<bool>(c, "add_after_activation", &p.add_after_activation));
   TF_RETURN_IF_ERROR(ReadAs<bool>(c, "shares_device", &p.shares_device));
   TF_RETURN_IF_ERROR(pooling_.Read(*c));
-  call.pooling.nan_rule = nan_rule;
+  call.neighbours.pooling.nan_rule = nan_rule;
   p.has_side_input = fixed_.Reads(kSideInput);
   if (IsBackward(call.step)) {
     TF_RETURN_IF_ERROR(ReadAs<bool>(c, "has_side_input", &p.has_side_input));
@@ -187,10 +195,38 @@ absl::Status Attributes::Read(const tensorflow::OpKernel& kernel, OpKernelConstr
   if (is_phase && !p.training) {
     return Invalid("is_training is false, but only training is synchronized");
   }
+  if (fixed_.Reads(kGate) && call.step == Step::kReplay && !p.training) call.step = Step::kForward;
   if (call.step == Step::kReplay && (!p.training || pools())) {
     return Invalid("is_training is false or pool_window is set, but neither can be replayed");
   }
+  TF_RETURN_IF_ERROR(ReadNeighbours(c));
   return ReadScalars(c);
+}
+
+absl::Status Attributes::ReadNeighbours(OpKernelConstruction* c) {
+  const fbn_problem& p = fixed_.call.problem;
+  fbn_private_neighbours& neighbours = fixed_.call.neighbours;
+  if (c->HasAttr("input_activation")) {
+    TF_RETURN_IF_ERROR(
+        ReadName(c, "input_activation", kActivationNames, &neighbours.input_activation));
+    TF_RETURN_IF_ERROR(ReadAs<float>(c, "input_negative_slope", &neighbours.input_negative_slope));
+  }
+  if (neighbours.input_activation != FBN_ACTIVATION_NONE && p.activation != FBN_ACTIVATION_NONE) {
+    return Invalid("activation is '", kActivationNames[p.activation].text,
+                   "', but there is an input_activation: make one of them 'none'");
+  }
+  if (!std::isfinite(neighbours.input_negative_slope)) {
+    return Invalid("input_negative_slope is ", neighbours.input_negative_slope,
+                   ": it must be finite");
+  }
+  if ((fixed_.Gives(kUnpooled) || fixed_.Reads(kDunpooled)) && !pools()) {
+    return Invalid("num_skips is 1, but pool_window is 0: set it to 2 or 3");
+  }
+  if (fixed_.HasSamples() && (pools() || p.has_side_input)) {
+    return Invalid(pools() ? "pool_window" : "side_input",
+                   " is given, but it does not go with a gate");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Attributes::ReadOperands(const tensorflow::OpKernel& kernel) {
@@ -199,12 +235,14 @@ absl::Status Attributes::ReadOperands(const tensorflow::OpKernel& kernel) {
   for (const auto& [operand, name, form] : kOperands) {
     int start = 0;
     int stop = 0;
-    if (kernel.OutputRange(name, &start, &stop).ok()) fixed_.outputs[operand] = start;
-    if (!kernel.InputRange(name, &start, &stop).ok() || start == stop) continue;
+    const bool is_output = kernel.OutputRange(name, &start, &stop).ok();
+    if ((!is_output && !kernel.InputRange(name, &start, &stop).ok()) || start == stop) continue;
     if (stop - start > 1) return Invalid(name, " has ", stop - start, " tensors: give at most one");
-    fixed_.inputs[operand] = start;
+    (is_output ? fixed_.outputs : fixed_.inputs)[operand] = start;
   }
-  if (fixed_.Reads(kDy)) {
+  if (fixed_.Gives(kDgate) || fixed_.Gives(kMeans)) {
+    fixed_.call.step = fixed_.Gives(kDgate) ? Step::kGateGradient : Step::kSqueeze;
+  } else if (fixed_.Reads(kDy)) {
     fixed_.call.step = fixed_.Gives(kSums) ? Step::kGradientSums : Step::kBackward;
   } else if (fixed_.Reads(kReserve)) {
     fixed_.call.step = Step::kReplay;
@@ -239,11 +277,26 @@ absl::Status Attributes::Check(const ShapeOf& shape_of, fbn_context* context, Si
   TF_RETURN_IF_ERROR(CheckX(s));
   s->y_shape = s->x_shape;
   if (pools()) TF_RETURN_IF_ERROR(CheckPooling(s));
+  if (s->HasSamples()) TF_RETURN_IF_ERROR(CheckSamples(s));
   const bool backward = IsBackward(s->call.step);
   TF_RETURN_IF_ERROR(ToStatus(fbn_private_query_sizes(
-      &s->call.problem, s->call.pooling, context, backward ? nullptr : &s->workspace_bytes,
+      &s->call.problem, s->call.neighbours, context, backward ? nullptr : &s->workspace_bytes,
       backward ? &s->workspace_bytes : nullptr, &s->reserve_bytes)));
-  return CheckOperands(shape_of, s);
+  TF_RETURN_IF_ERROR(CheckOperands(shape_of, s));
+  const bool has_bias = s->Reads(kInputBias) && s->call.problem.channels > 0;
+  if (has_bias && s->call.neighbours.input_activation == FBN_ACTIVATION_NONE) {
+    return Invalid("input_bias is given, but input_activation is 'none': give one of shape [0]");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Attributes::CheckSamples(Signature* s) const {
+  if (axis_.size() != 1 || (s->first_axis != 1 && s->first_axis != s->x_shape.dims() - 1)) {
+    return Invalid("axis is [", absl::StrJoin(axis_, ","),
+                   "], but a gate needs channels last or first");
+  }
+  s->call.neighbours.samples = s->x_shape.dim_size(0);
+  return absl::OkStatus();
 }
 
 absl::Status Attributes::CheckX(Signature* s) const {
@@ -294,7 +347,8 @@ absl::Status Attributes::CheckPooling(Signature* s) const {
   }
   // Empty images give an empty y, so the call need not know of the pool.
   if (sizes[kHeight] == 0 || sizes[kWidth] == 0) return absl::OkStatus();
-  fbn_private_pooling& w = s->call.pooling;
+  s->call.neighbours.keeps_unpooled = s->Gives(kUnpooled) || s->Reads(kDunpooled);
+  fbn_private_pooling& w = s->call.neighbours.pooling;
   w.window = pooling_.window();
   w.pads_with_zeros = pooling_.has_zeros();
   w.channels_first = s->first_axis == 1;

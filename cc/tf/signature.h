@@ -15,9 +15,11 @@ namespace fbn {
 
 // One kernel serves them all: their operands tell them apart.
 inline constexpr std::array kBatchNormOps = {
-    "FusedBatchNormEx",      "FusedBatchNormExMoments",      "FusedBatchNormExNormalize",
-    "FusedBatchNormGradEx",  "FusedBatchNormExGradientSums", "FusedBatchNormExInputGradient",
-    "FusedBatchNormExReplay"};
+    "FusedBatchNormEx",           "FusedBatchNormExMoments",      "FusedBatchNormExNormalize",
+    "FusedBatchNormGradEx",       "FusedBatchNormExGradientSums", "FusedBatchNormExInputGradient",
+    "FusedBatchNormExReplay",     "FusedBatchNormExBlock",        "FusedBatchNormExBlockGrad",
+    "FusedBatchNormExSqueeze",    "FusedBatchNormExExcite",       "FusedBatchNormExExciteGrad",
+    "FusedBatchNormExSqueezeGrad"};
 inline constexpr std::array kVarianceOps = {"VarianceToInvVariance", "InvVarianceToVariance"};
 
 // REGISTER_KERNEL_BUILDER, for a definition made at run time.
@@ -36,6 +38,7 @@ struct Signature {
 
   bool Reads(Operand operand) const { return inputs[operand] != kAbsent; }
   bool Gives(Operand operand) const { return outputs[operand] != kAbsent; }
+  bool HasSamples() const { return Gives(kMeans) || Reads(kGate) || Gives(kDgate); }
   // The input that an output is, unchanged.
   std::optional<Operand> PassedOn(Operand output) const;
   // An output that the call neither writes nor passes on has the shape [0].
@@ -68,8 +71,10 @@ class Attributes {
  private:
   absl::Status ReadOperands(const tensorflow::OpKernel& kernel);
   absl::Status ReadScalars(tensorflow::OpKernelConstruction* c);
+  absl::Status ReadNeighbours(tensorflow::OpKernelConstruction* c);
   absl::Status CheckX(Signature* signature) const;
   absl::Status CheckPooling(Signature* signature) const;
+  absl::Status CheckSamples(Signature* signature) const;
 
   Signature fixed_;  // All that the shapes do not decide.
   std::vector<int64_t> axis_;

@@ -88,7 +88,7 @@ void GpuFormulas() {
     const Problem p = Inference(1, activation);
     const bool approximates = activation == FBN_ACTIVATION_GELU || activation == FBN_ACTIVATION_ELU;
     const double error = !approximates ? 0 : (sizeof(Stored) == 2 ? 2e-5 : 1.5e-7);
-    WithActivation<Stored>(p, [&](auto formula) {
+    WithActivation<Stored>(ActivationOf(p), [&](auto formula) {
       for (const float v : Inputs())
         ExpectRight(p, v, {formula.Value(v), formula.Slope(v)}, error, name);
     });

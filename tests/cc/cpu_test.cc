@@ -4,6 +4,7 @@
 #include <numeric>
 #include <random>
 #include <thread>
+#include <utility>
 
 #include "cc/core/calls.h"
 #include "cc/core/names.h"
@@ -83,6 +84,8 @@ void PooledWindows() {
       w.channels_first = trial % 4 == 0;
       if (w.channels_first) p.inner = int64_t{w.height} * w.width, p.outer /= p.inner;
       p.pooling = w;
+      p.keeps_unpooled = trial % 3 == 0;
+      if (trial % 5 == 0) p.input_activation = std::exchange(p.activation, FBN_ACTIVATION_NONE);
       Usage usage;
       usage.shift = below(2);
       ExpectRight(backend, p, usage);
@@ -90,11 +93,37 @@ void PooledWindows() {
   });
 }
 
+void InputActivationsAndGates() {
+  constexpr std::array<int64_t, 9> kSizes = {1, 2, 7, 15, 16, 17, 33, 64, 530};
+  OnEachTarget([&](const Backend& backend) {
+    std::mt19937 random(0);  // NOLINT(cert-msc51-cpp,bugprone-random-generator-seed)
+    const auto below = [&](size_t count) { return static_cast<int>(random() % count); };
+    const auto size = [&] { return kSizes[below(kSizes.size())]; };
+    for (int trials = 0; trials < 160;) {
+      const int64_t samples = 1 + below(3), area = size();
+      const bool is_planar = below(2), gates = trials % 2 == 0;
+      Problem p =
+          MakeProblem(is_planar ? samples : samples * area, size(), is_planar ? area : 1, below(4),
+                      1 + below(kActivationNames.size() - 1), !gates && below(2), below(4));
+      if (Elements(p) > 12000) continue;
+      if (gates) p.samples = samples;
+      if (!gates) p.input_activation = std::exchange(p.activation, FBN_ACTIVATION_NONE);
+      ExpectRight(backend, p, {false, !gates && below(3) == 0, !gates && below(4) == 0, below(3)});
+      ++trials;
+    }
+  });
+}
+
 void SameBitsOnAnyThreads() {
-  for (const auto& [outer, channels, inner] :
-       {std::array{3000, 3, 30}, {400, 1088, 1}, {3, 5, 20001}, {37, 21, 301}}) {
-    const Problem p =
-        MakeProblem(outer, channels, inner, FBN_FLOAT32, FBN_ACTIVATION_RELU, true, true);
+  for (const auto& [outer, channels, inner, samples] : {std::array{3000, 3, 30, 0},
+                                                        {400, 1088, 1, 0},
+                                                        {3, 5, 20001, 0},
+                                                        {37, 21, 301, 0},
+                                                        {14000, 20, 1, 2}}) {
+    Problem p =
+        MakeProblem(outer, channels, inner, FBN_FLOAT32,
+                    samples ? FBN_ACTIVATION_SILU : FBN_ACTIVATION_RELU, samples == 0, true);
+    p.samples = samples;
     const Outcome alone = ExpectRight(cpu::GetBackend(), p, {});
     for (const int threads : {1, 2, 7}) {
       const Pool pool = MakePool(threads);
@@ -168,5 +197,6 @@ void LargeOutputsAreStreamed() {
 int main() {
   using namespace fbn::test;
   return RunAll({TEST(SizesAroundEveryWidth), TEST(SameBitsOnAnyThreads),
-                 TEST(EverySixteenBitValue), TEST(PooledWindows), TEST(LargeOutputsAreStreamed)});
+                 TEST(EverySixteenBitValue), TEST(PooledWindows), TEST(InputActivationsAndGates),
+                 TEST(LargeOutputsAreStreamed)});
 }

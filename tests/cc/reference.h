@@ -18,9 +18,9 @@ inline Point Gated(double v, double gate, double gate_slope) {
   return {v * gate, gate + v * gate_slope};
 }
 
-inline Point Activate(const Problem& p, double v) {
+inline Point Activate(const ActivationChoice& choice, double v) {
   const auto sigmoid = [](double u) { return 1 / (1 + std::exp(-u)); };
-  switch (ActivationOf(p)) {
+  switch (choice.kind) {
     case FBN_ACTIVATION_NONE:
       return {v, 1};
     case FBN_ACTIVATION_RELU:
@@ -28,7 +28,7 @@ inline Point Activate(const Problem& p, double v) {
     case FBN_ACTIVATION_RELU6:
       return {std::clamp(v, 0.0, 6.0), v > 0 && v < 6 ? 1.0 : 0};
     case FBN_ACTIVATION_LEAKY_RELU:
-      return Gated(v, v > 0 ? 1 : p.negative_slope, 0);
+      return Gated(v, v > 0 ? 1 : choice.negative_slope, 0);
     case FBN_ACTIVATION_SILU:
       return Gated(v, sigmoid(v), sigmoid(v) * (1 - sigmoid(v)));
     case FBN_ACTIVATION_HARD_SILU:
@@ -49,5 +49,7 @@ inline Point Activate(const Problem& p, double v) {
   }
   return {NAN, NAN};
 }
+
+inline Point Activate(const Problem& p, double v) { return Activate(ActivationOf(p), v); }
 
 }  // namespace fbn::test

@@ -8,6 +8,7 @@
 
 #include "cc/core/calls.h"
 #include "cc/core/pooling.h"
+#include "cc/core/samples.h"
 #include "hwy/base.h"
 #include "tests/cc/reference.h"
 
@@ -71,8 +72,12 @@ class Trial {
  private:
   Array Tensor() const { return {p_.dtype, Elements(p_), usage_.shift}; }
   Array Result() const { return {p_.dtype, Elements(WinnersProblem(p_)), usage_.shift}; }
-  Array Vector() const {
-    return {p_.dtype == FBN_FLOAT64 ? FBN_FLOAT64 : FBN_FLOAT32, p_.channels};
+  Array Vector(int64_t rows = 1) const {
+    return {p_.dtype == FBN_FLOAT64 ? FBN_FLOAT64 : FBN_FLOAT32, rows * p_.channels};
+  }
+  // In [samples, channels].
+  int64_t EntryOf(int64_t i) const {
+    return i / Elements(OneSample(p_)) * p_.channels + ChannelOf(i);
   }
   int64_t ChannelOf(int64_t i) const { return i / p_.inner % p_.channels; }
 
@@ -90,6 +95,13 @@ class Trial {
     return sums;
   }
 
+  template <class Term>
+  Values SumBySample(double factor, const Term& term) const {
+    Values sums(p_.samples * p_.channels);
+    for (int64_t i = 0; i < Elements(p_); ++i) sums[EntryOf(i)] += factor * term(i);
+    return sums;
+  }
+
   // Prepares `wanted` and the array for a blend, and returns the blend.
   fbn_blend Blend(std::initializer_list<std::pair<Array*, Values*>> results) {
     if (!usage_.blends) return {1, 0};
@@ -100,13 +112,16 @@ class Trial {
     return {0.5, -2};
   }
 
-  // `size` is the norm of the terms, where the result may cancel to less.
-  void Compare(const char* name, Array& array, const Values& wanted, double size) {
+  // `size` is the norm of the terms, where the result may cancel to less. With `sums_tensor`, they
+  // may have been rounded as the tensors are.
+  void Compare(const char* name, Array& array, const Values& wanted, double size,
+               bool sums_tensor = false) {
     constexpr std::array<double, 4> kTolerance = {1e-5, 0x1p-11, 0x1p-8, 1e-12};
     Values errors = array.Read();
     for (size_t i = 0; i < errors.size(); ++i) errors[i] -= wanted[i];
     const double tolerance =
-        usage_.roundings * kTolerance[usage_.roundings > 1 ? p_.dtype : array.dtype()];
+        usage_.roundings *
+        kTolerance[usage_.roundings > 1 || sums_tensor ? p_.dtype : array.dtype()];
     if (!(Norm(errors) <= tolerance * std::max(Norm(wanted), size)))
       outcome_.faults += Concat(name, " errs by ", Norm(errors), "; ");
     outcome_.bits.insert(outcome_.bits.end(), array.bytes().begin(), array.bytes().end());
@@ -121,6 +136,8 @@ class Trial {
       args->saved_mean = saved_mean_.data(), args->saved_inv_variance = saved_inv_.data();
     args->mean = mean_.data(), args->variance = variance_.data();
     args->reserve = reserve_.data(), args->reserve_bytes = reserve_.size();
+    if (ActivatesInput(p_) && !usage_.bare) args->input_bias = input_bias_.data();
+    if (HasSamples(p_)) args->gate = gate_.data(), args->mean_sums = mean_sums_.data();
     workspace_ = std::vector<char>(workspace_bytes, -1);
     *on = {sizeof(Execution), workspace_.data(), workspace_bytes,
            usage_.pool,       nullptr,           usage_.context};
@@ -167,7 +184,15 @@ class Trial {
   }
 
   Status CheckForward() {
-    const Values x = Randomize(x_, -2, 5), side = Randomize(side_, -2, 2);
+    Values x = Randomize(x_, -2, 5);
+    const Values side = Randomize(side_, -2, 2);
+    if (ActivatesInput(p_)) {
+      const Values bias = usage_.bare ? Values(p_.channels, 0) : Randomize(input_bias_, -2, 0);
+      for (int64_t i = 0; i < Elements(p_); ++i) {
+        const Point point = Activate(InputActivationOf(p_), x[i] + bias[ChannelOf(i)]);
+        x[i] = point.value, input_slopes_[i] = point.slope;
+      }
+    }
     const Values scale = usage_.bare ? Values(p_.channels, 1) : Randomize(scale_, 0.5, 3);
     const Values offset = usage_.bare ? Values(p_.channels, 0) : Randomize(offset_, -1, 1);
     Values old_mean = Randomize(mean_, 0, 2), old_variance = Randomize(variance_, 1, 4);
@@ -201,11 +226,38 @@ class Trial {
     args.y = y_.data();
     if (usage_.in_place) y_ = x_, args.x = args.y = y_.data();
     if (p_.training) args.running_mean = mean_.data(), args.running_variance = variance_.data();
-    FBN_TRY(Forward(backend_, p_, args, on));
+    Array unpooled = Tensor();
+    if (p_.keeps_unpooled) args.unpooled = unpooled.data();
+    FBN_TRY(HasSamples(p_) ? SqueezeAndExcite(args, on, &y) : Forward(backend_, p_, args, on));
+    if (p_.keeps_unpooled) Compare("unpooled", unpooled, activated_, 0.1 * Norm(before_));
     Compare("y", y_, y, usage_.roundings > 1 ? Norm(before_) : 0.1 * Norm(before_));
     Compare("running mean", mean_, old_mean, 1);
     Compare("running variance", variance_, old_variance, 1);
     return {};
+  }
+
+  Status SqueezeAndExcite(ForwardArgs args, const Execution& on, Values* y) {
+    const Values gate = Randomize(gate_, 0, 1);
+    for (int64_t i = 0; i < Elements(p_); ++i) (*y)[i] *= gate[EntryOf(i)];
+    Array means = Vector(p_.samples);
+    args.means = means.data();
+    FBN_TRY(Squeeze(backend_, p_, args, on));
+    const double share = 1 / static_cast<double>(ValuesPerSample(p_));
+    Compare("means", means, SumBySample(share, [&](int64_t i) { return activated_[i]; }),
+            Norm(before_) * std::sqrt(share));
+    if (!p_.training) return Forward(backend_, p_, args, on);
+    args.mean = args.saved_mean, args.variance = args.saved_inv_variance;
+    args.saved_mean = args.saved_inv_variance = args.running_mean = args.running_variance = nullptr;
+    return Replay(backend_, p_, args, on);
+  }
+
+  // Rounding may pick either side.
+  bool IsNearKink(int64_t i) const {
+    constexpr std::array<double, 4> kKinks = {-3, 0, 3, 6};
+    return p_.activation != FBN_ACTIVATION_NONE &&
+           std::any_of(kKinks.begin(), kKinks.end(), [&](double kink) {
+             return std::abs(before_[i] - kink) < (usage_.roundings > 1 ? 0.1 : 1e-4);
+           });
   }
 
   Status CheckBackward() {
@@ -215,15 +267,24 @@ class Trial {
     for (size_t i = 0; i < g.size(); ++i) {
       if (Pools(p_) && is_close_call_[i]) g[i] = 0;
       if (Pools(p_) && winners_[i] < 0) continue;
-      for (const double kink : {-3, 0, 3, 6}) {  // Rounding may pick either side.
-        if (p_.activation != FBN_ACTIVATION_NONE &&
-            std::abs(before_[Pools(p_) ? winners_[i] : i] - kink) <
-                (usage_.roundings > 1 ? 0.1 : 1e-4))
-          g[i] = 0;
-      }
+      if (IsNearKink(Pools(p_) ? winners_[i] : static_cast<int64_t>(i))) g[i] = 0;
     }
-    const double size = Norm(dy.Write(g));
+    double size = Norm(dy.Write(g));
     if (Pools(p_)) g = Unpool(g);
+    Array dunpooled = Tensor(), dmeans = Vector(p_.samples), dgate = Vector(p_.samples);
+    Array gate_sums = Vector(2 * p_.samples), dbias = Vector();
+    Values wanted_dgate;
+    if (p_.keeps_unpooled) {
+      Values skip = Randomize(dunpooled, -1, 1.5);
+      for (int64_t i = 0; i < Elements(p_); ++i) g[i] += skip[i] *= IsNearKink(i) ? 0 : 1;
+      size += Norm(dunpooled.Write(skip));
+    } else if (HasSamples(p_)) {
+      wanted_dgate = SumBySample(1, [&](int64_t i) { return g[i] * activated_[i]; });
+      const auto count = static_cast<double>(ValuesPerSample(p_));
+      const Values gate = gate_.Read(), from_mean = Randomize(dmeans, -count, count);
+      for (int64_t i = 0; i < Elements(p_); ++i)
+        g[i] = g[i] * gate[EntryOf(i)] + from_mean[EntryOf(i)] / count;
+    }
     Values terms = g, wanted_dx = g, wanted_dz = g;
     for (int64_t i = 0; i < Elements(p_); ++i)
       terms[i] *= gain_[ChannelOf(i)], g[i] *= Activate(p_, before_[i]).slope;
@@ -232,8 +293,9 @@ class Trial {
     Values products = SumByChannel(1, [&](int64_t i, int64_t) { return g[i] * unit_[i]; });
     for (int64_t i = 0; i < Elements(p_); ++i) {
       const int64_t c = ChannelOf(i);
-      wanted_dx[i] = gain_[c] * (g[i] - p_.training * (sum[c] + unit_[i] * products[c]) /
-                                            static_cast<double>(ValuesPerChannel(p_)));
+      wanted_dx[i] = input_slopes_[i] * gain_[c] *
+                     (g[i] - p_.training * (sum[c] + unit_[i] * products[c]) /
+                                 static_cast<double>(ValuesPerChannel(p_)));
     }
 
     BackwardArgs args = FBN_BACKWARD_ARGS_INIT;
@@ -247,7 +309,17 @@ class Trial {
     args.dz = p_.has_side_input ? dz.data() : nullptr;
     args.dscale = dscale.data(), args.doffset = doffset.data();
     if (by_result) args.x = args.side_input = args.dscale = args.doffset = nullptr;
+    if (p_.keeps_unpooled) args.dunpooled = dunpooled.data();
+    if (args.input_bias) args.dbias = dbias.data();
+    if (HasSamples(p_)) {
+      args.dmeans = dmeans.data(), args.dgate = dgate.data(), args.gate_sums = gate_sums.data();
+      FBN_TRY(GateGradient(backend_, p_, args, on));
+      Compare("dgate", dgate, wanted_dgate, size);
+    }
     FBN_TRY(Backward(backend_, p_, args, on));
+    if (args.dbias)
+      Compare("dbias", dbias, SumByChannel(1, [&](int64_t i, int64_t) { return wanted_dx[i]; }),
+              Norm(terms), true);
     Compare("dx", dx, wanted_dx, Norm(terms));
     if (args.dz) Compare("dz", dz, wanted_dz, size);
     if (by_result) return {};
@@ -264,7 +336,9 @@ class Trial {
   Sizes sizes_;
   Array x_ = Tensor(), side_ = Tensor(), y_ = Result();
   Array scale_ = Vector(), offset_ = Vector(), mean_ = Vector(), variance_ = Vector();
-  Array saved_mean_ = Vector(), saved_inv_ = Vector();
+  Array saved_mean_ = Vector(), saved_inv_ = Vector(), input_bias_ = Vector();
+  Array gate_ = Vector(p_.samples), mean_sums_ = Vector(2 * p_.samples);
+  Values input_slopes_ = Values(Elements(p_), 1);
   std::vector<char> reserve_, workspace_;
   Values gain_, unit_, before_, activated_;
   std::vector<int64_t> winners_;  // Of each window, or -1 for padding.
@@ -309,8 +383,9 @@ Problem MakeProblem(int64_t outer, int64_t channels, int64_t inner, int dtype, i
 std::string ToString(const Problem& p) {
   return Concat("[", p.outer, ", ", p.channels, ", ", p.inner, "] dtype ", p.dtype, " activation ",
                 p.activation, " add ", p.has_side_input, " after ", p.add_after_activation,
-                " window ", p.pooling.window, " training ", p.training, " mode ", p.mode,
-                " epsilon ", p.epsilon, ": ");
+                " window ", p.pooling.window, " skip ", p.keeps_unpooled, " input activation ",
+                p.input_activation, " samples ", p.samples, " training ", p.training, " mode ",
+                p.mode, " epsilon ", p.epsilon, ": ");
 }
 
 Outcome RunTrial(const Backend& backend, const Problem& p, const Usage& usage) {

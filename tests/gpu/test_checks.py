@@ -83,10 +83,25 @@ def test_large(gpu, shape):
                 )
 
 
-@pytest.mark.parametrize("shape", ["mb16ic64ih112,pool3_zeros", "mb9ic136ih57iw30,pool2_same"])
-def test_large_pools(cuda, shape):
+@pytest.mark.parametrize("name", ["random", "bare", "misaligned", "phases", "replay", "dx_over_dy"])
+def test_the_neighbours(cuda, name):
+    for given in problems.load(["neighbours"]):
+        for problem in check.expand(given):
+            if check.applies(name, cuda, problem):
+                assert not check.run(name, cuda, problem), str(problem)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *("mb16ic64ih112,relu,pool3_zeros", "mb9ic136ih57iw30,relu,pool2_same"),
+        *("mb16ic64ih112,in_relu", "mb9ic136ih58,in_relu,pool2,skip", "mb9ic72ih56,nchw,in_gelu"),
+        *("mb2ic32ih400,silu,gate", "mb70ic240ih14,silu,gate", "mb3ic8ih300,nchw,silu,gate"),
+    ],
+)
+def test_large_neighbours(cuda, shape):
     for dtype in ("f16", "bf16", "f32"):
-        assert not check.run("random", cuda, problems.parse(f"{shape},{dtype},relu"))
+        assert not check.run("random", cuda, problems.parse(f"{shape},{dtype}"))
 
 
 def test_sizes_where_cudnn_takes_its_graph_api(gpu):

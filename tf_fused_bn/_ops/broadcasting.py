@@ -14,9 +14,10 @@ from tf_fused_bn._ops.operands import Op
 _KEEP_SHAPE = {
     *("Identity", "Cast", "StopGradient", "BiasAdd", "FusedBatchNormV3", "Neg"),
     *("Relu", "Relu6", "LeakyRelu", "Elu", "Sigmoid", "Tanh", "Softplus", "Erf", "Erfc"),
+    *("Selu", "Square", "Exp", "ClipByValue"),
 }
 _KEEP_BATCH = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool", "AvgPool", "ResizeBilinear"}
-_BROADCAST = {"AddV2", "Add", "Sub", "Mul", "RealDiv"}
+_BROADCAST = {"AddV2", "Add", "Sub", "Mul", "RealDiv", "Maximum", "Minimum"}
 _MOST_STEPS = 200  # Several residual blocks' worth. It keeps tracing linear.
 
 
@@ -26,22 +27,40 @@ def _sources(value: tf.Tensor, axis: int) -> list[tf.Tensor]:
     if op.type == "IdentityN":
         return [op.inputs[value.value_index]]
     if op.type in _BROADCAST:
-        if any(operand.shape.rank not in (0, rank) for operand in op.inputs):
+        if any(v.shape.rank is None or (axis and v.shape.rank not in (0, rank)) for v in op.inputs):
             return []
         return [v for v in op.inputs if v.shape.rank == rank and v.shape[axis] != 1]
-    if op.type in names.GIVE_Y:
+    if op.type in names.NORMS:
         keeps = axis == 0 or not op.get_attr("pool_window")
     elif op.type == "MatMul":
         keeps = axis == 0 and not op.get_attr("transpose_a")
+    elif op.type == "BatchMatMulV2":
+        keeps = axis == 0 and rank > 2 and op.inputs[1].shape.rank == 2
+    elif op.type in ("Reshape", "ExpandDims", "Squeeze", "StridedSlice"):
+        keeps = axis == 0 and _keeps_samples(op)
     elif op.type == "Mean":
-        reduced = tf.get_static_value(op.inputs[1])
-        keeps = reduced is not None and axis not in np.ravel(reduced) % rank
+        reduced, before = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.rank
+        keeps = bool(before) and reduced is not None and axis not in np.ravel(reduced) % before
     elif op.type == "Pad":
         zeros = tf.get_static_value(op.inputs[1])
         keeps = zeros is not None and not zeros[axis].any()
     else:
         keeps = op.type in _KEEP_SHAPE or (axis == 0 and op.type in _KEEP_BATCH)
     return [op.inputs[0]] if keeps and value.value_index == 0 else []
+
+
+def _keeps_samples(op: tf.Operation) -> bool:
+    """For an op that picks or moves values: whether it keeps all, and as many to a sample."""
+    before, after = op.inputs[0].shape, op.outputs[0].shape
+    if op.type == "StridedSlice":  # As in gate[:, None, None, :].
+        masks = [
+            op.get_attr(f"{name}_mask") & 1
+            for name in ("begin", "end", "new_axis", "shrink_axis", "ellipsis")
+        ]
+        strides = tf.get_static_value(op.inputs[3])
+        return masks == [1, 1, 0, 0, 0] and strides is not None and strides[0] == 1
+    size = before[1:].num_elements() if before.rank and after.rank else None
+    return bool(size) and size == after[1:].num_elements()
 
 
 def _have_one_source(tensors: list[tf.Tensor], axis: int) -> bool:
@@ -51,7 +70,8 @@ def _have_one_source(tensors: list[tf.Tensor], axis: int) -> bool:
             return True
         latest = max(frontier.values(), key=lambda tensor: _tensorflow.age(tensor.op))
         sources = _sources(latest, axis)
-        if not sources or any(source.shape.rank != latest.shape.rank for source in sources):
+        ranks = {source.shape.rank for source in sources}
+        if not sources or not all(ranks) or (axis and ranks != {latest.shape.rank}):
             return False
         del frontier[id(latest)]
         frontier |= {id(source): source for source in sources}
@@ -68,6 +88,13 @@ def surely_match(x: tf.Tensor, side: tf.Tensor) -> bool:
     if unknown and x.graph is not side.graph:
         return False
     return all(_have_one_source([x, side], axis) for axis in unknown)
+
+
+def have_one_batch_size(x: tf.Tensor, other: tf.Tensor) -> bool:
+    """In every run."""
+    return x.shape[0] == other.shape[0] and (
+        x.shape[0] is not None or _have_one_source([x, other], 0)
+    )
 
 
 def may_match(x: tf.Tensor, side: tf.Tensor, axes: Sequence[int]) -> bool:

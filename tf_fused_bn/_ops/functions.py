@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused_bn._ops import arguments, enabled, layout, library, replicas
+from tf_fused_bn._ops import arguments, enabled, layout, library, operands, replicas
 from tf_fused_bn._ops.activations import DEFAULT_NEGATIVE_SLOPE
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.operands import Op
@@ -142,7 +142,7 @@ def normalize(
     _check_statistics(mean, variance, attributes)
     given = {"scale": scale, "offset": offset, "mean": mean, "variance": variance}
     vectors = {
-        name: tf.constant([], real)
+        name: operands.absent(real)
         if value is None
         else arguments.operand(name, value, real, shape, x)
         for name, value in given.items()

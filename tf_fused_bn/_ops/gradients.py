@@ -1,5 +1,6 @@
 """The gradients of the forward ops and of the variance conversions."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,71 +13,116 @@ from tf_fused_bn._ops.operands import Attributes, Operands
 
 Gradients = list[tf.Tensor | None]
 
+_VECTORS = {"scale", "offset", "mean", "variance"}
 
-def _first_order(op: tf.Operation, dy: tf.Tensor, backward: Callable[..., Any]) -> Gradients:
+
+def backward_arguments(op: tf.Operation, dy: tf.Tensor) -> tuple[Operands, Attributes]:
+    """What all gradient ops take. What they do not read can be freed after forward."""
     attributes, given = operands.attributes(op), operands.inputs(op)
     results = operands.by_output(op, op.outputs)
-    if op.type == names.REPLAY:
-        results |= {"saved_mean": given["mean"], "saved_inv_variance": given["variance"]}
-        results["reserve"] = given["reserve"]
-    dy = tf.convert_to_tensor(dy)
+    needs = library.backward_needs(attributes, bool(given["side_input"]))
+    reads = {name: given[name] for name in ("x", *_VECTORS)}
+    reads |= {"dy": tf.convert_to_tensor(dy), "reserve": (given | results)["reserve"]}
+    reads["side_input"] = given["side_input"] if needs.side_input else []
+    reads["y"] = [results["y"]] if needs.y else []
+    if attributes["is_training"] and "saved_mean" in results:  # Or else they were given.
+        reads |= {"mean": results["saved_mean"], "variance": results["saved_inv_variance"]}
     # An add that comes last passes dy on, and backward need not know of it.
     adds_last = attributes["add_after_activation"] or attributes["activation"] == "none"
     has_side_input = bool(given["side_input"]) and not adds_last
-    needs = library.backward_needs(attributes, bool(given["side_input"]))
-    attributes |= {"has_side_input": has_side_input, "add_after_activation": False}
-
-    # What the gradient op does not read can be freed after forward.
-    reads = {name: given[name] for name in ("x", "scale", "offset", "mean", "variance")}
-    reads |= {"dy": dy, "reserve": results["reserve"]}
-    reads["side_input"] = given["side_input"] if needs.side_input else []
-    reads["y"] = [results["y"]] if needs.y else []
-    if attributes["is_training"]:
-        reads |= {"mean": results["saved_mean"], "variance": results["saved_inv_variance"]}
-        dx, dz, dscale, doffset = backward(**reads, **attributes)
-        found = {"scale": dscale, "offset": doffset}
-    else:
-        data_reads = reads
-        if needs.y_suffices:
-            y = dy if attributes["activation"] == "none" else results["y"]  # Any will do for none.
-            data_reads = reads | {"x": y, "y": [y], "side_input": []}
-        dx, dz, _, _ = backward(**data_reads, **attributes, parameter_gradients=False)
-        found = _vector_gradients(op, reads, attributes)
-    found = {name: value for name, value in found.items() if operands.is_given(given[name])}
-    found |= {"x": dx, "side_input": dy if adds_last else dz}
-    return [found.get(name) for name in operands.input_names(op)]
+    return reads, attributes | {"has_side_input": has_side_input, "add_after_activation": False}
 
 
-def _vector_gradients(op: tf.Operation, reads: Operands, attributes: Attributes) -> Operands:
-    """With given statistics. They have an op of their own, which a graph prunes if none is used."""
+def in_order(op: tf.Operation, found: Operands) -> Gradients:
+    """One for each of the op's inputs, from those that were found by name."""
+    pairs = zip(operands.input_names(op), op.inputs, strict=True)
+    absent = {n for n, v in pairs if n in (*_VECTORS, "input_bias") and not operands.is_given(v)}
+    return [None if name in absent else found.get(name) for name in operands.input_names(op)]
+
+
+def _wanted_vectors(op: tf.Operation) -> set[str]:
     dropped = _tensorflow.unwanted_gradients(op)
-    wanted = {name for i, name in enumerate(operands.input_names(op)) if i not in dropped}
-    if not wanted & {"scale", "offset", "mean", "variance"}:
-        return {}
-    if library.traits(attributes["backend"]).is_native:
-        sums = raw_ops.fused_batch_norm_ex_gradient_sums(**reads, **attributes)
-    else:
-        sums = raw_ops.fused_batch_norm_grad_ex(**reads, **attributes)
-    found = {"scale": sums.dscale, "offset": sums.doffset}
-    if wanted & {"mean", "variance"}:
+    return _VECTORS & {name for i, name in enumerate(operands.input_names(op)) if i not in dropped}
+
+
+def _of_tensors(results: Any, reads: Operands, attributes: Attributes) -> Operands:
+    return {
+        "x": results[0],
+        "side_input": results[1] if attributes["has_side_input"] else reads["dy"],
+    }
+
+
+def _of_vectors(
+    op: tf.Operation, dscale: tf.Tensor, doffset: tf.Tensor, reads: Operands, attributes: Attributes
+) -> Operands:
+    found, wanted = {"scale": dscale, "offset": doffset}, _wanted_vectors(op)
+    if not attributes["is_training"] and wanted & {"mean", "variance"}:
         inv_variance = tf.math.rsqrt(reads["variance"] + attributes["epsilon"])
         gain = reads["scale"] * inv_variance if operands.is_given(reads["scale"]) else inv_variance
-        found["mean"] = -gain * sums.doffset
+        found["mean"] = -gain * doffset
         if "variance" in wanted:
-            found["variance"] = -0.5 * gain * inv_variance * sums.dscale
+            found["variance"] = -0.5 * gain * inv_variance * dscale
     return found
 
 
+def in_one_op(op: tf.Operation, dy: tf.Tensor, backward: Callable[..., Any]) -> Gradients:
+    """`backward` gives dx, dz, dscale, doffset and perhaps dbias."""
+    reads, attributes = backward_arguments(op, dy)
+    needs_sums = attributes["is_training"] or bool(_wanted_vectors(op))
+    results = backward(
+        **reads, **attributes, **({} if needs_sums else {"parameter_gradients": False})
+    )
+    found = _of_tensors(results, reads, attributes)
+    if needs_sums:
+        found |= _of_vectors(op, results[2], results[3], reads, attributes)
+    return in_order(op, found | {"input_bias": getattr(results, "dbias", None)})
+
+
+def _with_given_statistics(op: tf.Operation, dy: tf.Tensor) -> Gradients:
+    """The vectors' gradients have an op of their own, which a graph prunes if none is used."""
+    reads, attributes = backward_arguments(op, dy)
+    data_reads = reads
+    if library.backward_needs(operands.attributes(op), op.get_attr("num_side_inputs")).y_suffices:
+        # Any will do for no activation.
+        y = reads["dy"] if attributes["activation"] == "none" else op.outputs[0]
+        data_reads = reads | {"x": y, "y": [y], "side_input": []}
+    results = raw_ops.fused_batch_norm_grad_ex(
+        **data_reads, **attributes, parameter_gradients=False
+    )
+    found = _of_tensors(results, reads, attributes)
+    if _wanted_vectors(op):
+        if library.traits(attributes["backend"]).is_native:
+            sums = raw_ops.fused_batch_norm_ex_gradient_sums(**reads, **attributes)
+        else:
+            sums = raw_ops.fused_batch_norm_grad_ex(**reads, **attributes)
+        found |= _of_vectors(op, sums.dscale, sums.doffset, reads, attributes)
+    return in_order(op, found)
+
+
 @tf.RegisterGradient(names.FORWARD)
-@tf.RegisterGradient(names.REPLAY)
 def _forward_gradient(op: tf.Operation, dy: tf.Tensor, *_: Any) -> Gradients:
-    return _first_order(op, dy, raw_ops.fused_batch_norm_grad_ex)
+    if op.get_attr("is_training"):
+        return in_one_op(op, dy, raw_ops.fused_batch_norm_grad_ex)
+    return _with_given_statistics(op, dy)
+
+
+@tf.RegisterGradient(names.BLOCK)
+@tf.RegisterGradient(names.REPLAY)
+def _block_gradient(op: tf.Operation, *incoming: tf.Tensor) -> Gradients:
+    arrived = operands.by_output(op, incoming)
+    backward = functools.partial(
+        raw_ops.fused_batch_norm_ex_block_grad,
+        input_bias=operands.inputs(op)["input_bias"],
+        dunpooled=[tf.convert_to_tensor(arrived["unpooled"])] if "unpooled" in arrived else [],
+        **operands.input_attributes(op),
+    )
+    return in_one_op(op, arrived["y"], backward)
 
 
 @tf.RegisterGradient(names.NORMALIZE)
 def _synchronized_gradient(op: tf.Operation, dy: tf.Tensor, *_: Any) -> Gradients:
     replicas.require()
-    return _first_order(op, dy, replicas.backward)
+    return in_one_op(op, dy, replicas.backward)
 
 
 # That gradient covers the moments too.

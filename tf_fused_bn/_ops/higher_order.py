@@ -6,15 +6,12 @@ from tf_fused_bn._ops import names, operands, replicas, stand_ins
 from tf_fused_bn._ops.gradients import Gradients
 
 
-@tf.RegisterGradient(names.BACKWARD)
-@tf.RegisterGradient(names.GRADIENT_SUMS)
-@tf.RegisterGradient(names.INPUT_GRADIENT)
 def _second_order(op: tf.Operation, *incoming: tf.Tensor) -> Gradients:
-    attributes, given = operands.attributes(op), operands.inputs(op)
-    is_synchronized = attributes["is_training"] and op.type != names.BACKWARD
+    attributes = operands.attributes(op) | operands.input_attributes(op)
+    given, is_synchronized = operands.inputs(op), not stand_ins.has_stand_in(op)
     if is_synchronized:
         replicas.require()
-    inputs, weights = stand_ins.widened(given), operands.by_output(op, incoming)
+    inputs, weights = stand_ins.widened(op, given), operands.by_output(op, incoming)
     passes = stand_ins.kept_gate(op, given, is_reserve_ours=True)
     add_up = replicas.add_up if is_synchronized else tf.identity
 
@@ -33,3 +30,7 @@ def _second_order(op: tf.Operation, *incoming: tf.Tensor) -> Gradients:
         else None
         for name, value in zip(operands.input_names(op), op.inputs, strict=True)
     ]
+
+
+for _op_type in names.GRADIENTS:
+    tf.RegisterGradient(_op_type)(_second_order)

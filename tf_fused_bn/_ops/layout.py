@@ -118,7 +118,8 @@ def with_channels_at(better: int, op: Op) -> Op:
         order = list(range(x.shape.rank))
         order.insert(better, order.pop(axis[0]))
         x, *sides = (tf.transpose(value, order) for value in (x, *side_input))
-        y, *statistics = op(x=x, side_input=sides, axis=[better], **arguments)
-        return tf.transpose(y, [order.index(i) for i in range(len(order))]), *statistics
+        results = op(x=x, side_input=sides, axis=[better], **arguments)
+        back = [order.index(i) for i in range(len(order))]
+        return [tf.transpose(v, back) if v.shape.rank == len(order) else v for v in results]
 
     return call

@@ -8,9 +8,23 @@ NORMALIZE = "FusedBatchNormExNormalize"
 GRADIENT_SUMS = "FusedBatchNormExGradientSums"
 INPUT_GRADIENT = "FusedBatchNormExInputGradient"
 REPLAY = "FusedBatchNormExReplay"  # Training's y again, from x and the saved statistics.
+# With an activation before the norm, or a skip past the pool.
+BLOCK = "FusedBatchNormExBlock"
+BLOCK_GRADIENT = "FusedBatchNormExBlockGrad"
+# See gating.py.
+SQUEEZE = "FusedBatchNormExSqueeze"
+EXCITE = "FusedBatchNormExExcite"
+EXCITE_GRADIENT = "FusedBatchNormExExciteGrad"
+SQUEEZE_GRADIENT = "FusedBatchNormExSqueezeGrad"
 TO_INV_VARIANCE = "VarianceToInvVariance"
 TO_VARIANCE = "InvVarianceToVariance"
 
-GIVE_Y = (FORWARD, NORMALIZE)
-GIVE_DX = (BACKWARD, INPUT_GRADIENT)
-BATCH_NORMS = (*GIVE_Y, *GIVE_DX, MOMENTS, GRADIENT_SUMS, REPLAY)
+NORMS = (
+    FORWARD,
+    NORMALIZE,
+)  # What a layer or a function adds to a graph, and the pass starts from.
+GATING = (SQUEEZE, EXCITE, EXCITE_GRADIENT, SQUEEZE_GRADIENT)
+GIVE_Y = (*NORMS, BLOCK, EXCITE)
+GIVE_DX = (BACKWARD, INPUT_GRADIENT, BLOCK_GRADIENT, SQUEEZE_GRADIENT)
+GRADIENTS = (*GIVE_DX, GRADIENT_SUMS, EXCITE_GRADIENT)
+BATCH_NORMS = (*GIVE_Y, *GRADIENTS, MOMENTS, REPLAY, SQUEEZE)

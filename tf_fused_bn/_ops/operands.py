@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import names
+from tf_fused_bn._ops import library, names
 
 Attributes = dict[str, Any]
 Operands = dict[str, Any]  # A tensor each, but a list of none or one where the op takes a list.
@@ -41,6 +41,16 @@ def attributes(op: tf.Operation) -> Attributes:
     return {name: v.decode() if isinstance(v, bytes) else v for name, v in found.items()}
 
 
+def input_attributes(op: tf.Operation) -> Attributes:
+    """Those of an activation before the norm, if the op has one."""
+    if "input_bias" not in input_names(op) or op.get_attr("input_activation") == b"none":
+        return {}
+    return {
+        "input_activation": op.get_attr("input_activation").decode(),
+        "input_negative_slope": op.get_attr("input_negative_slope"),
+    }
+
+
 def _input_counts(op: tf.Operation) -> list[tuple[str, int | None]]:
     """None for a single tensor."""
     return [
@@ -71,6 +81,14 @@ def by_output(op: tf.Operation, values: Any) -> Operands:
 def input_names(op: tf.Operation) -> list[str]:
     """One for each of op.inputs."""
     return [name for name, count in _input_counts(op) for _ in range(1 if count is None else count)]
+
+
+def is_native(op: tf.Operation) -> bool:
+    return bool(library.traits(op.get_attr("backend").decode()).is_native)
+
+
+def absent(dtype: tf.DType) -> tf.Tensor:
+    return tf.constant([], dtype)
 
 
 def is_given(vector: tf.Tensor) -> bool:

@@ -1,6 +1,6 @@
 """What the op computes, in TensorFlow's own ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -29,20 +29,60 @@ def add_and_activate(
 
 def finish(v: tf.Tensor, sides: list[tf.Tensor], attributes: Attributes) -> tf.Tensor:
     """All that follows the normalization."""
+    return results(v, {"side_input": sides}, attributes)["y"]
+
+
+def results(
+    v: tf.Tensor, inputs: Operands, attributes: Attributes, with_means: bool = False
+) -> Operands:
+    """Likewise, with the further results that some of the ops have."""
     names = "activation", "negative_slope", "add_after_activation"
-    v = add_and_activate(v, sides, *(attributes[name] for name in names))
-    if not attributes["pool_window"]:
-        return v
-    if attributes["axis"][0] % 4 == 1:  # TensorFlow's CPU kernel pools channels last only.
-        return tf.transpose(_pool(tf.transpose(v, [0, 2, 3, 1]), attributes), [0, 3, 1, 2])
-    return _pool(v, attributes)
+    v = add_and_activate(v, inputs["side_input"], *(attributes[name] for name in names))
+    found = {"y": _pool(v, attributes) if attributes["pool_window"] else v, "unpooled": v}
+    if "gate" in inputs:
+        found["y"] = v * tf.cast(with_image_axes(inputs["gate"], v, attributes["axis"]), v.dtype)
+    if with_means:
+        wide = tf.cast(v, inputs["mean"].dtype)
+        found["means"] = tf.reduce_mean(wide, image_axes(v, attributes["axis"]))
+    return found
+
+
+def image_axes(x: tf.Tensor, axes: Sequence[int]) -> list[int]:
+    """All but the batch and the channels."""
+    return [axis for axis in range(1, x.shape.rank) if axis != axes[0] % x.shape.rank]
+
+
+def with_image_axes(values: tf.Tensor, x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+    """From [samples, channels] to x's rank."""
+    channels = x.shape[axes[0]]
+    ones = image_axes(x, axes)
+    return tf.reshape(values, [-1, *(1 if a in ones else channels for a in range(1, x.shape.rank))])
 
 
 def _pool(v: tf.Tensor, attributes: Attributes) -> tf.Tensor:
-    zeros = attributes["pool_padding"]
+    is_first = attributes["axis"][0] % 4 == 1  # TensorFlow's CPU kernel pools channels last only.
+    v, zeros = tf.transpose(v, [0, 2, 3, 1]) if is_first else v, attributes["pool_padding"]
     if any(zeros):
         v = tf.pad(v, [[0, 0], zeros[:2], zeros[2:], [0, 0]])
-    return tf.nn.max_pool2d(v, attributes["pool_window"], 2, "VALID" if zeros else "SAME")
+    v = tf.nn.max_pool2d(v, attributes["pool_window"], 2, "VALID" if zeros else "SAME")
+    return tf.transpose(v, [0, 3, 1, 2]) if is_first else v
+
+
+def _along_channels(vector: tf.Tensor, x: tf.Tensor, attributes: Attributes) -> tf.Tensor:
+    for _ in range(attributes["axis"][-1] % x.shape.rank + 1, x.shape.rank):
+        vector = tf.expand_dims(vector, -1)
+    return vector
+
+
+def with_input_activated(inputs: Operands, attributes: Attributes) -> Operands:
+    """The inputs, with an x that is past any activation before the norm."""
+    if "input_activation" not in attributes:
+        return inputs
+    x = inputs["x"]
+    if operands.is_given(inputs["input_bias"]):
+        x += tf.cast(_along_channels(inputs["input_bias"], x, attributes), x.dtype)
+    formula = activations.FORMULAS[attributes["input_activation"]]
+    return inputs | {"x": formula(x, attributes["input_negative_slope"])}
 
 
 def gain_and_shift(inputs: Operands, attributes: Attributes) -> tuple[tf.Tensor, tf.Tensor]:
@@ -57,9 +97,7 @@ def gain_and_shift(inputs: Operands, attributes: Attributes) -> tuple[tf.Tensor,
 def normalize_as_stock(inputs: Operands, attributes: Attributes) -> tf.Tensor:
     """With given statistics, for an x of known rank. Compilers and converters know this form."""
     x = inputs["x"]
-    gain, shift = gain_and_shift(inputs, attributes)
-    for _ in range(attributes["axis"][-1] % x.shape.rank + 1, x.shape.rank):
-        gain, shift = tf.expand_dims(gain, -1), tf.expand_dims(shift, -1)
+    gain, shift = (_along_channels(v, x, attributes) for v in gain_and_shift(inputs, attributes))
     return tf.cast(tf.cast(x, gain.dtype) * gain + shift, x.dtype)
 
 

@@ -9,9 +9,13 @@ from tf_fused_bn._ops import library, names, operands, plain
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.operands import Attributes, Operands
 
-OP_TYPES = (names.FORWARD, names.REPLAY, names.BACKWARD, names.GRADIENT_SUMS)
-# A gradient op's outputs, and the inputs of forward that they are the gradients of.
+_PHASES = (names.MOMENTS, names.NORMALIZE, names.INPUT_GRADIENT)
+OP_TYPES = tuple(op_type for op_type in names.BATCH_NORMS if op_type not in _PHASES)
+# A gradient op's inputs, and the results of forward that they are the gradients of.
+INCOMING = {"dy": "y", "dunpooled": "unpooled", "dmeans": "means"}
+# Its outputs, and the inputs of forward likewise.
 SOURCES = {"dx": "x", "dz": "side_input", "dscale": "scale", "doffset": "offset"}
+SOURCES |= {"dbias": "input_bias", "dgate": "gate"}
 
 
 def has_stand_in(op: tf.Operation) -> bool:
@@ -31,16 +35,16 @@ def function_for(op: tf.Operation, is_reserve_ours: bool) -> Any:
 
 
 def _outputs(op: tf.Operation, given: Operands, is_reserve_ours: bool) -> list[tf.Tensor]:
-    attributes = operands.attributes(op)
-    if op.type == names.FORWARD:
-        found = _forward(given, attributes)
+    attributes = operands.attributes(op) | operands.input_attributes(op)
+    if op.type in names.GRADIENTS:
+        passes = kept_gate(op, given, is_reserve_ours)
+        found = gradients(widened(op, given), attributes, passes, tf.identity)
+        found = {name: found[name] for name in gradient_names(op)}
     elif op.type == names.REPLAY:
         saved = given | {"variance": given["variance"] ** -2}
-        found = {"y": _forward(saved, attributes | {"is_training": False, "epsilon": 0})["y"]}
+        found = _forward(saved, attributes | {"is_training": False, "epsilon": 0}, False)
     else:
-        passes = kept_gate(op, given, is_reserve_ours)
-        found = gradients(widened(given), attributes, passes, tf.identity)
-        found = {name: found[name] for name in gradient_names(op)}
+        found = _forward(given, attributes, op.type == names.SQUEEZE) | {"x_again": given["x"]}
     return [
         tf.cast(found[name], output.dtype) if name in found else _nothing(output)
         for name, output in operands.by_output(op, op.outputs).items()
@@ -52,7 +56,7 @@ def _nothing(output: tf.Tensor) -> tf.Tensor:
 
 
 def pull_back(
-    function: Callable[[], tf.Tensor], sources: Operands, dy: tf.Tensor | None = None
+    function: Callable[[], Any], sources: Operands, dy: list[tf.Tensor] | None = None
 ) -> Operands:
     """The function's gradients. A graph needs no tape, and in forward mode none would record."""
     if not tf.executing_eagerly():
@@ -65,21 +69,27 @@ def pull_back(
 
 def gradient_names(op: tf.Operation) -> list[str]:
     """The outputs of a gradient op that hold gradients."""
+    outputs = operands.by_output(op, op.outputs)
     skipped = set() if op.get_attr("has_side_input") else {"dz"}
-    if op.type == names.BACKWARD and not op.get_attr("parameter_gradients"):
+    if "dx" in outputs and "dscale" in outputs and not op.get_attr("parameter_gradients"):
         skipped |= {"dscale", "doffset"}
-    return [name for name in operands.by_output(op, op.outputs) if name in SOURCES.keys() - skipped]
+    if "dbias" in outputs and not operands.is_given(outputs["dbias"]):
+        skipped.add("dbias")
+    return [name for name in outputs if name in SOURCES.keys() - skipped]
 
 
-def widened(given: Operands) -> Operands:
+def widened(op: tf.Operation, given: Operands) -> Operands:
     """A gradient op's inputs in the dtype of its arithmetic, with no vector absent."""
     real, mean = given["mean"].dtype, given["mean"]
     found = {
-        name: tf.identity(tf.cast(given[name], real))
-        for name in ("dy", "x", "scale", "offset", "mean", "variance")
+        name: tf.identity(tf.cast(value, real))
+        for name in (*INCOMING, *SOURCES.values(), "mean", "variance")
+        for value in tf.nest.flatten(given.get(name, []))
     }
-    sides = given["side_input"] or [tf.zeros_like(found["x"])]
-    found["side_input"] = tf.identity(tf.cast(sides[0], real))
+    if not given["side_input"]:
+        found["side_input"] = tf.zeros_like(found["x"])
+    if op.type == names.EXCITE_GRADIENT:  # Its result is the same for any gate.
+        found["gate"] = tf.ones([tf.shape(found["x"])[0], tf.size(mean)], real)
     if not operands.is_given(given["scale"]):
         found["scale"] = tf.ones_like(mean)
     if not operands.is_given(given["offset"]):
@@ -109,29 +119,36 @@ def gradients(
 ) -> Operands:
     """Under the names of SOURCES, for `widened` inputs. Saved statistics are computed again."""
 
-    def forward() -> tf.Tensor:
-        v, side = plain.normalize_exactly(inputs, attributes, add_up).v, inputs["side_input"]
-        if passes is None:
-            return plain.finish(v, [side], attributes)
-        return tf.where(passes, v + side, tf.zeros_like(v))
+    incoming = [name for name in INCOMING if name in inputs]
 
-    sources = {name: inputs[source] for name, source in SOURCES.items()}
-    return pull_back(forward, sources, inputs["dy"])
+    def forward() -> list[tf.Tensor]:
+        activated = plain.with_input_activated(inputs, attributes)
+        v, side = plain.normalize_exactly(activated, attributes, add_up).v, inputs["side_input"]
+        if passes is not None:
+            return [tf.where(passes, v + side, tf.zeros_like(v))]
+        results = plain.results(v, inputs | {"side_input": [side]}, attributes, "dmeans" in inputs)
+        return [results[INCOMING[name]] for name in incoming]
+
+    sources = {name: inputs[source] for name, source in SOURCES.items() if source in inputs}
+    return pull_back(forward, sources, [inputs[name] for name in incoming])
 
 
-def _forward(given: Operands, attributes: Attributes) -> Operands:
+def _forward(given: Operands, attributes: Attributes, with_means: bool) -> Operands:
+    given = plain.with_input_activated(given, attributes)
     x, sides = given["x"], given["side_input"]
     if not attributes["is_training"]:
-        y = plain.finish(plain.normalize_as_stock(given, attributes), sides, attributes)
-        return {"y": y, "running_mean": given["mean"], "running_variance": given["variance"]}
+        found = plain.results(
+            plain.normalize_as_stock(given, attributes), given, attributes, with_means
+        )
+        return found | {"running_mean": given["mean"], "running_variance": given["variance"]}
     wide = given | {"x": tf.cast(x, given["mean"].dtype)}
     batch = plain.normalize_exactly(wide, attributes, tf.identity)
-    y = plain.finish(tf.cast(batch.v, x.dtype), sides, attributes)
+    found = plain.results(tf.cast(batch.v, x.dtype), given, attributes, with_means)
     inv_variance = tf.math.rsqrt(batch.variance + attributes["epsilon"])
-    found = _running_statistics(given, attributes, batch)
-    found |= {"y": y, "saved_mean": batch.mean, "saved_inv_variance": inv_variance}
+    found |= _running_statistics(given, attributes, batch)
+    found |= {"saved_mean": batch.mean, "saved_inv_variance": inv_variance}
     if library.backward_needs(attributes, bool(sides)).mask:
-        found["reserve"] = tf.reshape(y > 0, [-1])
+        found["reserve"] = tf.reshape(found["y"] > 0, [-1])
     return found
 
 

@@ -13,7 +13,9 @@ def _stand_in(op: tf.Operation, are_stacked: list[bool]) -> Any:
     if not stand_ins.has_stand_in(op) or op.inputs[0].shape.rank is None:
         return None
     pairs = zip(operands.input_names(op), are_stacked, strict=True)
-    if op.get_attr("is_training") and {name for name, is_stacked in pairs if is_stacked} != {"dy"}:
+    others = {name for name, is_stacked in pairs if is_stacked} - stand_ins.INCOMING.keys()
+    # In loops of their own, the gating ops could not hand their gradients over.
+    if op.get_attr("is_training") and others and op.type not in names.GATING:
         return None
     return stand_ins.function_for(op, is_reserve_ours=True)
 

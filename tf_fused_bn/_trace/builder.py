@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import broadcasting, layout, operands, plain
+from tf_fused_bn._ops import broadcasting, gating, layout, operands, plain
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.operands import Op
 from tf_fused_bn._trace import steps
@@ -22,24 +22,29 @@ _CONVOLUTION_SETTINGS = ("strides", "padding", "explicit_paddings", "data_format
 class Replacement:
     chain: Chain
     ops: list[tf.Operation]
-    result: tf.Tensor
-    running_statistics: list[tf.Tensor]
-
-    @property
-    def moves(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
-        """Each old tensor, and the new one that takes its place."""
-        old = self.chain.result, *self.chain.running_statistics
-        return list(zip(old, (self.result, *self.running_statistics), strict=True))
+    # Each old tensor, and the new one that takes its place.
+    results: list[tuple[tf.Tensor, tf.Tensor]]
+    running_statistics: list[tuple[tf.Tensor, tf.Tensor]]
 
 
 def build(chain: Chain) -> Replacement:
     """Adds the replacement to the graph, beside the old ops. Nothing reads it yet."""
     graph = chain.norm.graph
-    earlier = len(graph.get_operations())
-    with _tensorflow.beside(chain.norm), graph.name_scope(f"{label(chain.norm)}/fused/"):
-        y, mean, variance, *_ = _op(chain)(**_arguments(chain))
-    y.set_shape(chain.result.shape)
-    return Replacement(chain, graph.get_operations()[earlier:], y, [mean, variance])
+    with _tensorflow.added_ops(graph) as ops:
+        with _tensorflow.beside(chain.norm), graph.name_scope(f"{label(chain.norm)}/fused/"):
+            y, mean, variance, *rest = _op(chain)(**_arguments(chain))
+            results = [(chain.result, y), *((old, _like(old, rest[-1])) for old in chain.seconds)]
+    for old, new in results:
+        new.set_shape(old.shape)
+    statistics = list(zip(chain.running_statistics, (mean, variance), strict=True))
+    return Replacement(chain, ops, results, statistics)
+
+
+def _like(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    """The means come as [samples, channels], in the parameters' dtype."""
+    if old.shape.rank != new.shape.rank:
+        new = tf.reshape(new, [-1, *old.shape[1:]])
+    return tf.cast(new, old.dtype)
 
 
 def _arguments(chain: Chain) -> dict[str, Any]:
@@ -51,6 +56,15 @@ def _arguments(chain: Chain) -> dict[str, Any]:
             found["negative_slope"] = activation.negative_slope
     if add := chain.step(steps.Add):
         found |= {"side_input": [add.side], "add_after_activation": add.is_after_activation}
+    if before := chain.step(steps.InputActivation):
+        found["input_activation"] = before.word
+        if before.negative_slope is not None:
+            found["input_negative_slope"] = before.negative_slope
+        if bias := chain.step(steps.Bias):
+            found["input_bias"] = _as_vector(bias.bias, found["mean"].dtype)
+    if gate := chain.step(steps.Gate):
+        flat = tf.reshape(gate.gate, [-1, chain.x.shape[chain.channel_axes[0]]])
+        found["gate"] = tf.cast(flat, found["mean"].dtype)
     if pool := chain.step(steps.Pool):
         found |= {"pool_window": pool.window, "pool_padding": pool.zeros}
     return found | {"float64_bits": operands.float64_bits(found, chain.x.dtype)}
@@ -58,19 +72,36 @@ def _arguments(chain: Chain) -> dict[str, Any]:
 
 def _op(chain: Chain) -> Op:
     """Our op or plain ones, wrapped in the other steps from the inside out."""
-    op: Op = getattr(raw_ops, chain.norm.type)
     if chain.step(steps.PlainOps):
-        op = functools.partial(_in_plain_ops, chain.step(steps.Fold))
+        op: Op = functools.partial(_in_plain_ops, chain.step(steps.Fold))
     else:
+        op = _our_op(chain)
         if moved := chain.step(steps.Layout):
             op = layout.with_channels_at(moved.axis, op)
         if (add := chain.step(steps.Add)) and add.may_broadcast:
             op = broadcasting.broadcasting(op)
-    if bias := chain.step(steps.Bias):
+    if (bias := chain.step(steps.Bias)) and not chain.step(steps.InputActivation):
         op = _with_bias(bias.bias, op)
     if padding := chain.step(steps.Padding):
         op = _with_convolution(padding, op)
     return op
+
+
+def _our_op(chain: Chain) -> Op:
+    """Any second result comes last."""
+    if chain.step(steps.Gate):
+        return gating.forward
+    if chain.seconds or chain.step(steps.InputActivation):
+        return functools.partial(_block, num_skips=len(chain.seconds))
+    op: Op = getattr(raw_ops, chain.norm.type)
+    return op
+
+
+def _block(**arguments: Any) -> Sequence[tf.Tensor]:
+    if "input_bias" not in arguments:
+        arguments["input_bias"] = operands.absent(arguments["mean"].dtype)
+    *results, unpooled = raw_ops.fused_batch_norm_ex_block(**arguments)
+    return *results, *unpooled
 
 
 def _in_plain_ops(fold: steps.Fold | None, **given: Any) -> Sequence[tf.Tensor]:
@@ -95,21 +126,24 @@ def _with_gradient_of(other: tf.Tensor, value: tf.Tensor) -> tuple[tf.Tensor, An
     return tf.identity(value), lambda dy: (dy, None)
 
 
+def _as_vector(bias: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(bias if bias.shape.rank == 1 else tf.reshape(bias, [-1]), dtype)
+
+
 def _with_bias(bias: tf.Tensor, op: Op) -> Op:
     """The bias moves into the mean."""
 
     def call(x: tf.Tensor, mean: tf.Tensor, **arguments: Any) -> Sequence[tf.Tensor]:
-        vector = bias if bias.shape.rank == 1 else tf.reshape(bias, [-1])
-        shift = tf.cast(vector, mean.dtype)
+        shift = _as_vector(bias, mean.dtype)
         if not arguments["is_training"]:
-            y, _, variance, *_ = op(x=x, mean=mean - shift, **arguments)
-            return y, mean, variance
+            y, _, variance, *rest = op(x=x, mean=mean - shift, **arguments)
+            return y, mean, variance, *rest
         # The norm cancels the bias. Through this its gradient is zero, and not None, at no cost.
         x, _ = tf.identity_n([x, bias])
-        y, new_mean, variance, batch_mean, *_ = op(x=x, mean=mean, **arguments)
+        y, new_mean, variance, batch_mean, *rest = op(x=x, mean=mean, **arguments)
         # For a bad batch, the op gives a NaN batch mean and leaves the running one alone.
         moved = new_mean + arguments["exponential_avg_factor"] * tf.stop_gradient(shift)
-        return y, tf.where(tf.math.is_nan(batch_mean), new_mean, moved), variance
+        return y, tf.where(tf.math.is_nan(batch_mean), new_mean, moved), variance, *rest
 
     return call
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from tf_fused_bn._ops import library, names, operands
+from tf_fused_bn._ops import names, operands
 from tf_fused_bn._trace import steps
 from tf_fused_bn._trace.steps import Refusal, Step
 
@@ -28,7 +28,8 @@ class Chain:
     def plus(self, offer: Step | Refusal) -> "Chain":
         if isinstance(offer, Refusal):
             return dataclasses.replace(self, refusals=(*self.refusals, offer))
-        return dataclasses.replace(self, steps=(*self.steps, offer))
+        still = tuple(refusal for refusal in self.refusals if refusal.neighbour not in offer.ops)
+        return Chain(self.norm, (*self.steps, offer), still)
 
     def step(self, kind: type[_Step]) -> _Step | None:
         return next((step for step in self.steps if isinstance(step, kind)), None)
@@ -48,6 +49,11 @@ class Chain:
         return [self.norm.outputs[0], *(s.result for s in self.steps if s.result is not None)][-1]
 
     @property
+    def seconds(self) -> list[tf.Tensor]:
+        """None or one further value that the replacement gives."""
+        return [step.second for step in self.steps if step.second is not None]
+
+    @property
     def running_statistics(self) -> list[tf.Tensor]:
         results = operands.by_output(self.norm, self.norm.outputs)
         return [results["running_mean"], results["running_variance"]]
@@ -56,7 +62,8 @@ class Chain:
     def inner_values(self) -> list[tf.Tensor]:
         """The replacement has no counterpart of these."""
         values = [self.norm.outputs[0], *(value for op in self.ops[1:] for value in op.outputs)]
-        return [value for value in values if value is not self.result]
+        given = set(map(id, (self.result, *self.seconds)))
+        return [value for value in values if id(value) not in given]
 
     @property
     def constants(self) -> list[tf.Tensor]:
@@ -76,7 +83,14 @@ class Chain:
 
     @property
     def is_native(self) -> bool:
-        return bool(library.traits(self.norm.get_attr("backend").decode()).is_native)
+        return operands.is_native(self.norm)
+
+    @property
+    def why_basic(self) -> str | None:
+        """Why it cannot become one of the ops that no stored model holds."""
+        if not self.norm.get_attr("replaces_stock"):
+            return "only a stock batch norm is fused with it"
+        return "the batch norm is synchronized" if self.is_synchronized else None
 
     @property
     def activates(self) -> bool:

@@ -26,6 +26,7 @@ class Fusion:
     Attributes:
         chains: One for each op that has been decided.
         replacements: One for each of those that has any steps.
+        taken: The ops of those chains, and of those replacements.
         asked: The ids of the tensors whose gradient a tape has been asked for.
         links: The tapes that take their gradient through each replacement.
         gradients: The results of each call of a tape, after a norm in training.
@@ -34,7 +35,7 @@ class Fusion:
 
     def __init__(self, graph: Any) -> None:
         self.graph = graph
-        self._taken: set[tf.Operation] = set()  # By a chain, or as part of a replacement.
+        self.taken: set[tf.Operation] = set()
         self.chains: list[Chain] = []
         self.replacements: list[Replacement] = []
         self.asked: set[int] = set()
@@ -47,9 +48,9 @@ class Fusion:
         return frozenset(self.asked | notes.of(self.graph).watched)
 
     def match(self, scene: Scene, is_due: Callable[[tf.Operation], bool]) -> None:
-        ours = [op for op in self.graph.get_operations() if op.type in names.GIVE_Y]
-        chains = {op: Chain(op) for op in ours if op not in self._taken and is_due(op)}
-        self._taken.update(chains)
+        ours = [op for op in self.graph.get_operations() if op.type in names.NORMS]
+        chains = {op: Chain(op) for op in ours if op not in self.taken and is_due(op)}
+        self.taken.update(chains)
         # Of two batch norms that meet in an Add, the later one takes it.
         candidates = [op for op in reversed(chains) if op.inputs[0].shape.rank is not None]
         skipped = skips.skipped()
@@ -66,7 +67,7 @@ class Fusion:
             with safety.net(f"Left {label(op)} unfused"):
                 if chain.steps:
                     self.replacements.append(builder.build(chain))
-                    self._taken.update(self.replacements[-1].ops)
+                    self.taken.update(self.replacements[-1].ops)
                 self.chains[-1] = chain
 
     def _extended(self, chain: Chain, pattern: patterns.Pattern, scene: Scene) -> Chain:
@@ -75,24 +76,28 @@ class Fusion:
         for offer in pattern(chain, scene):
             if isinstance(offer, Refusal):
                 refusals.append(offer)
-            elif self._taken.isdisjoint(offer.ops):
+            elif self.taken.isdisjoint(offer.ops):
                 reason = proofs.why_unsafe(chain.plus(offer), scene)
                 if reason is None:
-                    self._taken.update(offer.ops)
+                    self.taken.update(offer.ops)
                     return chain.plus(offer)
                 refusals += [Refusal(op, reason) for op in offer.ops[-1:]]
-        return chain.plus(refusals[0]) if refusals else chain
+        known = {refusal.neighbour for refusal in chain.refusals}
+        return chain.plus(refusals[0]) if refusals and refusals[0].neighbour not in known else chain
 
-    def complete(self) -> None:
-        """Matches what no tape asked for, and points all readers at the replacements."""
-        graph = self.graph
-        returned = frozenset(map(id, graph.outputs))
+    def match_the_rest(self) -> None:
+        """What no tape asked for, once the graph is complete."""
+        returned = frozenset(map(id, self.graph.outputs))
         self.match(Scene(self.protected, returned=returned), lambda _: True)
-        moves = [move for replacement in self.replacements for move in replacement.moves]
+
+    def redirect(self) -> None:
+        """Points all readers at the replacements."""
+        graph = self.graph
+        moves = [move for new in self.replacements for move in new.results + new.running_statistics]
         for old, new in moves:
             _tensorflow.redirect(old, new)
         moved = {id(old): new for old, new in moves}
-        if not returned.isdisjoint(moved):
+        if any(id(value) in moved for value in graph.outputs):
             graph.outputs[:] = [moved.get(id(value), value) for value in graph.outputs]
             graph.structured_outputs = tf.nest.map_structure(
                 lambda value: moved.get(id(value), value), graph.structured_outputs

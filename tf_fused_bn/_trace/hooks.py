@@ -34,7 +34,8 @@ def _complete(graph: Any) -> None:
     if callers.is_exporting(while_eager=True):
         return
     if fused is None:
-        report.log(graph.name, [], notes.of(graph).left_stock)
+        with safety.net(f"Left {graph.name} out of the log"):
+            report.log(graph, [], set())
         return
     with safety.net(f"Left the rest of {graph.name} unfused"):
         _rewrite(fused)
@@ -44,8 +45,10 @@ def _rewrite(fused: fusion.Fusion) -> None:
     graph = fused.graph
     first = next(op for op in graph.get_operations() if op.type in names.BATCH_NORMS)
     with graph.as_default(), _tensorflow.in_xla_context_of(first):
-        fused.complete()
-        report.log(graph.name, fused.chains, notes.of(graph).left_stock)
+        fused.match_the_rest()
+        with safety.net(f"Left {graph.name} out of the log"):
+            report.log(graph, fused.chains, fused.taken | fused.backward)
+        fused.redirect()
         # Replicas take turns, so one may build its replacements during another's gradient.
         backward = fused.backward.difference(*(new.ops for new in fused.replacements))
         traced = whole_graph.Traced(graph, fused.gradients, backward, enabled.RECOMPUTES.is_set())
@@ -76,9 +79,9 @@ def tape_gradient(
         return original(tape, target, sources, *args, **kwargs)
     with safety.net(f"Left a gradient in {fused.graph.name} unfused"):
         tapes.prepare(fused, tape, sources)
-    earlier = len(fused.graph.get_operations())
-    gradients = original(tape, target, sources, *args, **kwargs)
-    fused.backward.update(fused.graph.get_operations()[earlier:])
+    with _tensorflow.added_ops(fused.graph) as ops:
+        gradients = original(tape, target, sources, *args, **kwargs)
+    fused.backward.update(ops)
     if any(chain.is_training for chain in fused.chains):
         fused.gradients.append(list(gradients))
     return gradients

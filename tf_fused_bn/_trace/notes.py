@@ -11,6 +11,7 @@ class Notes:
     watched: set[int] = dataclasses.field(default_factory=set)
     # The batch norms that do not run our op, and why.
     left_stock: dict[str, str] = dataclasses.field(default_factory=dict)
+    is_logged: bool = False  # The log has had its say on this graph.
 
 
 _NOTES: weakref.WeakKeyDictionary[Any, Notes] = weakref.WeakKeyDictionary()

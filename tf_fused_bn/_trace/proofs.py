@@ -19,8 +19,9 @@ def why_unsafe(chain: Chain, scene: Scene) -> str | None:
 
 
 def why_gradient_is_lost(chain: Chain, scene: Scene) -> str | None:
-    """No gradient reaches what the replacement has no counterpart of."""
-    if any(id(value) in scene.protected for value in (*chain.inner_values, *chain.constants)):
+    """No gradient reaches what the replacement has no counterpart of, and only some a `second`."""
+    between = *chain.inner_values, *chain.seconds, *chain.constants
+    if any(id(value) in scene.protected for value in between):
         return "a tape watches a value in between, or is asked for its gradient"
     if any(id(constant) in scene.recorded for constant in chain.constants):
         return "a tape follows one of its constants"

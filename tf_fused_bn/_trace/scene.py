@@ -65,6 +65,9 @@ class Scene:
     recorded: frozenset[int] = frozenset()
     returned: frozenset[int] = frozenset()
 
+    def may_differentiate(self, norm: tf.Operation) -> bool:
+        return bool(norm.get_attr("is_training")) or id(norm.outputs[0]) in self.recorded
+
     def readers(self, value: tf.Tensor) -> list[tf.Operation]:
         """But for the unused Identity that tf.custom_gradient leaves on each argument."""
         return [

@@ -20,6 +20,7 @@ class Step:
         ops: All that it covers. The log names the last if the step is refused.
         x: What they read, if they come before the norm.
         result: What they give, if they come after it.
+        second: A value on the way to that, which other ops read too.
         constants: What they read besides, and the replacement does not.
         overridden: Those of them whose custom gradient the pattern has checked.
     """
@@ -28,6 +29,7 @@ class Step:
     ops: tuple[tf.Operation, ...] = ()
     x: tf.Tensor | None = None
     result: tf.Tensor | None = None
+    second: tf.Tensor | None = None
     constants: tuple[tf.Tensor, ...] = ()
     overridden: tuple[tf.Operation, ...] = ()
 
@@ -54,7 +56,24 @@ class Activation(Step):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class InputActivation(Step):
+    """The same, before the norm."""
+
+    negative_slope: float | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Gate(Step):
+    """Squeeze-excite. Its `second` is the mean over each image."""
+
+    gate: tf.Tensor
+    word: str = "squeeze-excite"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Pool(Step):
+    """Its `second` is the value before the pool, if a skip reads that."""
+
     window: int
     zeros: list[int]  # Top, bottom, left and right. None of them means SAME.
     word: str = "pool"

@@ -9,12 +9,15 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import names
+from tf_fused_bn._ops import names, operands
 from tf_fused_bn._trace import notes, proofs
 from tf_fused_bn._trace.builder import Replacement
 from tf_fused_bn._trace.chain import Chain
 from tf_fused_bn._trace.fusion import Fusion
 from tf_fused_bn._trace.scene import Scene
+
+# These outputs have no gradient.
+_STATISTICS = ("running_mean", "running_variance", "saved_mean", "saved_inv_variance", "reserve")
 
 
 def prepare(fusion: Fusion, tape: Any, sources: Sequence[Any]) -> None:
@@ -35,7 +38,8 @@ def prepare(fusion: Fusion, tape: Any, sources: Sequence[Any]) -> None:
                     _link(replacement)
                     fusion.links.add(link)
             elif link in fusion.links:  # By an earlier call on a persistent tape.
-                _record(chain.result.op)
+                for value in (chain.result, *chain.seconds):
+                    _record(value.op)
                 fusion.links.remove(link)
 
     _tensorflow.on_tape_alone(tape, update_links)
@@ -58,11 +62,17 @@ def _is_recorded_whole(chain: Chain, scene: Scene) -> bool:
 
 
 def _record(op: tf.Operation) -> None:
-    _tensorflow.record_op(op, op.outputs[:1] if op.type in names.GIVE_Y else op.outputs)
+    outputs = op.outputs
+    if op.type in names.BATCH_NORMS:
+        outputs = [
+            v for name, v in operands.by_output(op, outputs).items() if name not in _STATISTICS
+        ]
+    _tensorflow.record_op(op, outputs)
 
 
 def _link(replacement: Replacement) -> None:
     for op in replacement.ops:
         if _tensorflow.is_recorded(op.inputs):
             _record(op)
-    _tensorflow.record_alias(replacement.chain.result, replacement.result)
+    for old, new in replacement.results:
+        _tensorflow.record_alias(old, new)

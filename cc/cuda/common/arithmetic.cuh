@@ -52,17 +52,20 @@ class ItemArithmetic {
     }
   }
 
-  static FBN_DEVICE void Unpack(const Item& item, Values& values) {
+  template <class X>
+  static FBN_DEVICE void Unpack(const X& item, Values& values) {
     FBN_UNROLLED(i, kVector) values[i] = item[i];
   }
 
-  FBN_DEVICE void Center(const Item& x, Values& centered) const {
+  // X is an Item, or what an input step has made of one.
+  template <class X>
+  FBN_DEVICE void Center(const X& x, Values& centered) const {
     FBN_UNROLLED(i, kVector) centered[i] = x[i] - K(kMean, i);
   }
 
   // Adds before the activation. Returns the ReLU mask's bits.
-  template <class Activation>
-  FBN_DEVICE unsigned Normalize(Activation activation, const Item& x, bool adds, const Item& side,
+  template <class Activation, class X>
+  FBN_DEVICE unsigned Normalize(Activation activation, const X& x, bool adds, const Item& side,
                                 Values& y) const {
     Center(x, y);
     BeforeActivation(y, adds, side, y);
@@ -79,7 +82,7 @@ class ItemArithmetic {
                                 Values& y) const {
     const bool adds_after = adds && AddsAfter(any.p);
     const unsigned positive = Normalize(Identity(), x, adds && !adds_after, side, y);
-    WithActivation<T>(any.p, [&](auto activation) {
+    WithActivation<T>(ActivationOf(any.p), [&](auto activation) {
       FBN_UNROLLED(i, kVector) y[i] = activation.Value(y[i]);
     });
     if (adds_after) FBN_UNROLLED(i, kVector) y[i] += side[i];
@@ -100,7 +103,7 @@ class ItemArithmetic {
 
   template <class Dy>
   static FBN_DEVICE void Gate(AnyActivation any, const Dy& dy, Values& g) {
-    WithActivation<T>(any.p, [&](auto activation) { Gate(activation, dy, g); });
+    WithActivation<T>(ActivationOf(any.p), [&](auto activation) { Gate(activation, dy, g); });
   }
 
   static FBN_DEVICE void GateByMask(unsigned positive, const Item& dy, Values& g) {

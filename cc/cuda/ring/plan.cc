@@ -155,7 +155,7 @@ void ForEachSlicing(const Problem& p, uintptr_t alignment, const Function& funct
 
 std::optional<RingPlan> PlanRing(const Problem& p, bool backward, uintptr_t alignment,
                                  const Device& device) {
-  if (!device.runs_ring || !p.training || p.dtype == FBN_FLOAT64 || Pools(p) ||
+  if (!device.runs_ring || !p.training || p.dtype == FBN_FLOAT64 || HasNeighbours(p) ||
       ValuesPerChannel(p) > kMostChunk || p.channels > kMostChunk || Elements(p) > UINT32_MAX) {
     return std::nullopt;
   }

@@ -2,29 +2,13 @@
 #include "cc/core/pooling.h"
 #include "cc/cuda/common/early_launch.cuh"
 #include "cc/cuda/common/mask.cuh"
-#include "cc/cuda/sums/block_sums.cuh"
-#include "cc/cuda/two_pass/block.cuh"
+#include "cc/cuda/two_pass/inputs.cuh"
 #include "cc/cuda/two_pass/launch.h"
 
 namespace fbn::cuda {
 namespace {
 
 constexpr int kThreads = kTwoPassThreads;
-
-// Loads a few items, then uses them, to have enough loads in flight. What `prepare` waits for
-// overlaps the first loads, and `use` gets its result.
-template <int kBatch, class Load, class Prepare, class Use>
-FBN_DEVICE void ForEachItem(int steps, const Load& load, const Prepare& prepare, const Use& use) {
-  decltype(load(0)) items[kBatch];
-  FBN_UNROLLED(i, kBatch) items[i] = load(i);
-  const auto prepared = prepare();
-  for (int first = 0; first < steps; first += kBatch) {
-    FBN_UNROLLED(i, kBatch) {
-      if (first + i < steps) use(first + i, items[i], prepared);
-    }
-    FBN_UNROLLED(i, kBatch) items[i] = load(first + kBatch + i);
-  }
-}
 
 template <class Item, class Real, int kVector>
 FBN_DEVICE void StoreBlendedItem(Real (&values)[kVector], const fbn_blend& blend, bool blends,
@@ -52,14 +36,15 @@ struct BackwardItem {
     return item;
   }
 
-  FBN_DEVICE void Gate(const Problem& p, const BackwardArgs& args, const Math& math,
-                       int64_t mask_bit, typename Math::Values& centered,
+  template <class Input>
+  FBN_DEVICE void Gate(const Problem& p, const BackwardArgs& args, const Input& input,
+                       const Math& math, int64_t mask_bit, typename Math::Values& centered,
                        typename Math::Values& g) const {
-    math.Center(x, centered);
+    math.Center(input.Value(x), centered);
     if (KeepsMask(p)) return Math::GateByMask(mask >> (mask_bit & 7), dy, g);
     math.BeforeActivation(centered, RereadsSideInput(p), side, g);
     if (GatesByResult(p, args)) Math::Unpack(x, g);
-    Math::Gate(AnyActivation{p}, dy, g);
+    Math::Gate(Input::After(p), dy, g);
     if (DropsPadding(p)) FBN_UNROLLED(i, Tile::kVector) g[i] = side[i] == kNoTap ? 0 : g[i];
   }
 
@@ -69,17 +54,10 @@ struct BackwardItem {
   unsigned mask;
 };
 
-using Crew = Team<kThreads>;
-
-// Whether this thread leads the team of a channel that exists.
-FBN_DEVICE bool LeadsChannel(const Problem& p, const Tiling& t, int64_t* channel) {
-  *channel = int64_t{blockIdx.x} * t.width + Crew::Channel();
-  return Crew::Member() == 0 && Crew::Channel() < t.width && *channel < p.channels;
-}
-
 // The block's sums for the channel of this thread's team.
-template <class Tile, class Args>
+template <class Input, class Tile, class Args>
 FBN_DEVICE Partial SumPart(const Problem& p, const Args& args, const Tiling& t, const Tile& tile) {
+  const Input input(p, args.input_bias, t, tile);
   using Math = ItemArithmetic<Tile>;
   using Item = typename Math::Item;
   using Sums = BlockSums<Tile, kIsBackward<Args>, kThreads>;
@@ -101,7 +79,7 @@ FBN_DEVICE Partial SumPart(const Problem& p, const Args& args, const Tiling& t, 
         StepsIn(t, part), [&](int k) { return BackwardItem<Tile>::Load(p, args, tile, k); },
         [&] { return LoadArithmetic<Tile, Args, typename Math::Real>(p, args, t, tile, nullptr); },
         [&](int k, const BackwardItem<Tile>& item, const Math& math) {
-          item.Gate(p, args, math, tile.MaskBit(k), v, u);
+          item.Gate(p, args, input, math, tile.MaskBit(k), v, u);
           add(k, v);
         });
   } else {
@@ -110,20 +88,19 @@ FBN_DEVICE Partial SumPart(const Problem& p, const Args& args, const Tiling& t, 
         [&](int k) { return tile.Has(k) ? Item::Load(args.x, tile.Index(k)) : Item{}; },
         [] { return nullptr; },
         [&](int k, const Item& x, std::nullptr_t) {
-          Math::Unpack(x, u);
+          Math::Unpack(input.Value(x), u);
           add(k, u);
         });
   }
   sums.Flush(true);
-  auto total = sums.Finish();
-  AddAcrossLanes(Crew::kSize, total.count, total.first, total.second);
-  return total.Finish();
+  return TeamTotal<kThreads>(sums);
 }
 
 // `prepare` gives the arithmetic.
-template <bool kAdds, class Tile, class Prepare>
+template <bool kAdds, class Tile, class Input, class Prepare>
 FBN_DEVICE void WritePart(const Problem& p, const ForwardArgs& args, const Tiling& t,
-                          const Tile& tile, bool blends, const Prepare& prepare) {
+                          const Tile& tile, const Input& input, bool blends,
+                          const Prepare& prepare) {
   using Math = ItemArithmetic<Tile>;
   using Item = typename Math::Item;
   struct Inputs {
@@ -141,15 +118,16 @@ FBN_DEVICE void WritePart(const Problem& p, const ForwardArgs& args, const Tilin
       prepare,
       [&](int k, const Inputs& inputs, const Math& math) {
         typename Math::Values y;
-        const unsigned positive = math.Normalize(AnyActivation{p}, inputs.x, kAdds, inputs.side, y);
+        const unsigned positive =
+            math.Normalize(Input::After(p), input.Value(inputs.x), kAdds, inputs.side, y);
         if (tile.Has(k)) StoreBlendedItem<Item>(y, args.blend, blends, args.y, tile.Index(k));
         if (mask) WriteMask<Tile::kVector>(t, mask, tile.MaskBit(k), positive, tile.Has(k));
       });
 }
 
-template <bool kAdds, class Tile, class Prepare>
+template <bool kAdds, class Tile, class Input, class Prepare>
 FBN_DEVICE void WritePart(const Problem& p, const BackwardArgs& args, const Tiling& t,
-                          const Tile& tile, bool blends, const Prepare& prepare) {
+                          const Tile& tile, Input& input, bool blends, const Prepare& prepare) {
   using Math = ItemArithmetic<Tile>;
   using Item = typename Math::Item;
   ForEachItem<BackwardItem<Tile>::kBatch>(
@@ -158,8 +136,9 @@ FBN_DEVICE void WritePart(const Problem& p, const BackwardArgs& args, const Tili
       [&](int k, const BackwardItem<Tile>& item, const Math& math) {
         if (!tile.Has(k)) return;
         typename Math::Values centered, g, dx;
-        item.Gate(p, args, math, tile.MaskBit(k), centered, g);
+        item.Gate(p, args, input, math, tile.MaskBit(k), centered, g);
         math.InputGradient(p.training, centered, g, dx);
+        input.PassBack(item.x, dx);
         StoreBlendedItem<Item>(dx, args.data_blend, blends, args.dx, tile.Index(k));
         if (AddsAfter(p)) Math::Unpack(item.dy, g);
         if (args.dz) StoreBlendedItem<Item>(g, args.data_blend, blends, args.dz, tile.Index(k));
@@ -169,25 +148,25 @@ FBN_DEVICE void WritePart(const Problem& p, const BackwardArgs& args, const Tili
 template <class Args>
 inline constexpr int kBlocks = kIsBackward<Args> ? 1 : 2;  // On one multiprocessor, at least.
 
-template <class Tile, class Args>
+template <class Input, class Args>
 __global__ __launch_bounds__(kThreads,
                              kBlocks<Args>) void SumsKernel(const Problem p, const Args args,
                                                             const Tiling t, double* partials) {
-  const Partial sums = SumPart(p, args, t, Tile(p, t, blockIdx.x, blockIdx.y));
-  if (int64_t channel = 0; LeadsChannel(p, t, &channel)) {
-    PartialTable<double>{partials, t.parts, p.channels}.Set(blockIdx.y, channel, sums);
-  }
+  const typename Input::Tile tile(p, t, blockIdx.x, blockIdx.y);
+  StorePartial<kThreads>(p, t, SumPart<Input>(p, args, t, tile), partials);
 }
 
 // kAdds is for forward's side input.
-template <class Tile, class Args, bool kAdds>
+template <class Input, class Args, bool kAdds>
 __global__ __launch_bounds__(kThreads, kBlocks<Args>) void ElementwiseKernel(
-    const Problem p, const Args args, const Tiling t, const RealOf<typename Tile::T>* coefficients,
-    bool blends) {
-  const Tile tile(p, t, blockIdx.x, blockIdx.y);
+    const Problem p, const Args args, const Tiling t,
+    const RealOf<typename Input::Tile::T>* coefficients, double* partials, bool blends) {
+  const typename Input::Tile tile(p, t, blockIdx.x, blockIdx.y);
   AwaitEarlierKernels();
-  WritePart<kAdds>(p, args, t, tile, blends,
+  Input input(p, args.input_bias, t, tile);
+  WritePart<kAdds>(p, args, t, tile, input, blends,
                    [&] { return LoadArithmetic(p, args, t, tile, coefficients); });
+  if constexpr (kIsBackward<Args>) input.template StoreBiasGradient<kThreads>(t, tile, partials);
 }
 
 template <class Tile, class Args, bool kAdds>
@@ -198,23 +177,23 @@ __global__ __launch_bounds__(kThreads, kBlocks<Args>) void WholeChannelsKernel(c
   __shared__ SliceCoefficients<Real> slice;
   const Tile tile(p, t, blockIdx.x, 0);
   AwaitEarlierKernels();
-  const Partial sums = SumPart(p, args, t, tile);
-  WritePart<kAdds>(p, args, t, tile, false, [&] {
-    if (int64_t c = 0; LeadsChannel(p, t, &c)) {
-      if constexpr (kIsBackward<Args>) {
-        BackwardChannel<Real> channel(p, args, c);
-        slice.Set(Crew::Channel(), channel.Resolve(p, sums));
-        slice.Set(Crew::Channel(), channel.affine());
-        channel.Store(p, args);
-      } else {
-        ForwardChannel<Real> channel(args, c);
-        slice.Set(Crew::Channel(), channel.Resolve(p, sums));
-        channel.Store(p, args);
-      }
+  const Partial sums = SumPart<PlainInput<Tile>>(p, args, t, tile);
+  PlainInput<Tile> input(p, nullptr, t, tile);
+  WritePart<kAdds>(p, args, t, tile, input, false, [&] {
+    if (int64_t c = 0; LeadsChannel<kThreads>(p, t, &c)) {
+      ResolveChannel<Real>(p, args, c, sums, [&](const auto& resolved) {
+        slice.Set(Team<kThreads>::Channel(), resolved);
+      });
     }
     __syncthreads();
     return ItemArithmetic<Tile>(tile, slice);
   });
+}
+
+template <class T, class Function>
+cudaError_t WithTiledInput(const Problem& p, const Tiling& tiling, const Function& function) {
+  return WithTile<T, int64_t, true>(tiling,
+                                    [&](auto tile) { return WithInput(p, tile, function); });
 }
 
 }  // namespace
@@ -223,9 +202,9 @@ template <class T>
 template <class Args>
 cudaError_t TwoPass<T>::Sums(const Problem& p, const Args& args, const Tiling& tiling,
                              double* partials, cudaStream_t stream) {
-  return WithTile<T, int64_t, true>(tiling, [&](auto tile) {
-    using Tile = typename decltype(tile)::type;
-    SumsKernel<Tile><<<Grid(tiling), kThreads, 0, stream>>>(p, args, tiling, partials);
+  return WithTiledInput<T>(p, tiling, [&](auto input) {
+    using Input = typename decltype(input)::type;
+    SumsKernel<Input><<<Grid(tiling), kThreads, 0, stream>>>(p, args, tiling, partials);
     return cudaGetLastError();
   });
 }
@@ -233,19 +212,19 @@ cudaError_t TwoPass<T>::Sums(const Problem& p, const Args& args, const Tiling& t
 template <class T>
 template <class Args>
 cudaError_t TwoPass<T>::Elementwise(const Problem& p, const Args& args, const Tiling& tiling,
-                                    const void* coefficients, bool launches_early,
+                                    const void* coefficients, double* partials, bool launches_early,
                                     cudaStream_t stream) {
   const auto* values = static_cast<const RealOf<T>*>(coefficients);
-  return WithTile<T, int64_t, true>(tiling, [&](auto tile) {
-    using Tile = typename decltype(tile)::type;
+  return WithTiledInput<T>(p, tiling, [&](auto input) {
+    using Input = typename decltype(input)::type;
     const Launch launch{Grid(tiling), kThreads, stream, launches_early};
     if constexpr (kIsBackward<Args>) {
-      return launch(ElementwiseKernel<Tile, Args, false>, p, args, tiling, values,
+      return launch(ElementwiseKernel<Input, Args, false>, p, args, tiling, values, partials,
                     Blends(args.data_blend));
     } else {
-      return launch(p.has_side_input ? ElementwiseKernel<Tile, Args, true>
-                                     : ElementwiseKernel<Tile, Args, false>,
-                    p, args, tiling, values, Blends(args.blend));
+      return launch(p.has_side_input ? ElementwiseKernel<Input, Args, true>
+                                     : ElementwiseKernel<Input, Args, false>,
+                    p, args, tiling, values, partials, Blends(args.blend));
     }
   });
 }
@@ -270,7 +249,7 @@ cudaError_t TwoPass<T>::WholeChannels(const Problem& p, const Args& args, const 
   template cudaError_t TwoPass<FBN_TYPE>::Sums(const Problem&, const Args&, const Tiling&,        \
                                                double*, cudaStream_t);                            \
   template cudaError_t TwoPass<FBN_TYPE>::Elementwise(const Problem&, const Args&, const Tiling&, \
-                                                      const void*, bool, cudaStream_t);           \
+                                                      const void*, double*, bool, cudaStream_t);  \
   template cudaError_t TwoPass<FBN_TYPE>::WholeChannels(const Problem&, const Args&,              \
                                                         const Tiling&, bool, cudaStream_t);
 FBN_INSTANTIATE(ForwardArgs)

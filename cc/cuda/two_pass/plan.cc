@@ -1,8 +1,11 @@
 #include "cc/cuda/two_pass/plan.h"
 
 #include <algorithm>
+#include <cstdlib>
+#define TUNE(name, value) (std::getenv(name) ? std::atoi(std::getenv(name)) : value)
 
 #include "cc/core/pooling.h"
+#include "cc/core/samples.h"
 
 namespace fbn::cuda {
 namespace {
@@ -22,6 +25,22 @@ Tiling Slice(const Problem& p, uintptr_t alignment) {
   return SlicePlanes(p, vector, kTwoPassThreads, warps);
 }
 
+// Each part of backward leaves a Partial for the input's bias.
+int64_t MostWritingParts(const Problem& p, bool backward) {
+  return backward && ActivatesInput(p) ? MostParts(p) : kMostGridHeight;
+}
+
+// Into parts of at least `least_steps`, until there are this many warps for each multiprocessor.
+Tiling SplitSample(const Problem& p, uintptr_t alignment, const Device& device, int64_t least_steps,
+                   int64_t warps, int64_t most_parts) {
+  const Problem one = OneSample(p);
+  const int vector = ChooseVector(one, alignment);
+  const Tiling t = IsPlanar(one) ? SlicePlanes(one, vector, kWarp, 1)
+                                 : SliceRows(one, vector, kWarp, vector == 1 ? kWarp : kLineLanes);
+  return Split(t, std::min({t.units / t.step / least_steps,
+                            warps * device.multiprocessors / (p.samples * t.slices), most_parts}));
+}
+
 }  // namespace
 
 Tiling PlanSums(const Problem& p, uintptr_t alignment, const Device& device) {
@@ -36,12 +55,13 @@ Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, con
   // Memory likes short blocks, which keep its accesses close together. Each has a start to pay for,
   // and in backward no second block on the multiprocessor to hide it.
   const int64_t blocks = CeilDiv<int64_t>(steps, backward ? 12 : (steps > 16 * wave ? 4 : 8));
-  return Split(t, std::min(RoundUp(blocks, wave) / t.slices, kMostGridHeight));
+  return Split(t, std::min(RoundUp(blocks, wave) / t.slices, MostWritingParts(p, backward)));
 }
 
 std::optional<Tiling> PlanWholeChannels(const Problem& p, uintptr_t alignment,
                                         const Device& device) {
-  if (!p.training || Pools(p) || !IsPlanar(p) || p.dtype == FBN_FLOAT64) return std::nullopt;
+  if (!p.training || HasNeighbours(p) || !IsPlanar(p) || p.dtype == FBN_FLOAT64)
+    return std::nullopt;
   constexpr int kWarps = kTwoPassThreads / kWarp;
   constexpr double kLeastBusyShare = 0.85;
   // Unless a block has only one channel. Its second read then comes from the cache.
@@ -64,7 +84,16 @@ Tiling PlanPooled(const Problem& p, bool backward, uintptr_t alignment, const De
                        ? SlicePlanes(rows, 1, kPoolingThreads, kPoolingThreads / kWarp)
                        : SliceRows(rows, vector, kPoolingThreads, vector == 1 ? kWarp : kLineLanes);
   // One wave, which sweeps through memory together: windows that overlap then meet in the cache.
-  return Split(t, int64_t{PoolingBlocks(vector)} * device.multiprocessors / t.slices);
+  const int64_t wave = int64_t{PoolingBlocks(vector)} * device.multiprocessors;
+  return Split(t, std::min(wave / t.slices, MostWritingParts(p, backward)));
+}
+
+Tiling PlanSampleSums(const Problem& p, uintptr_t alignment, const Device& device) {
+  return SplitSample(p, alignment, device, TUNE("SS", 24), TUNE("SW", 32), MostSampleParts(p));
+}
+
+Tiling PlanGated(const Problem& p, uintptr_t alignment, const Device& device) {
+  return SplitSample(p, alignment, device, TUNE("GS", 12), TUNE("GW", 256), kMostGridHeight);
 }
 
 }  // namespace fbn::cuda

@@ -20,5 +20,8 @@ std::optional<Tiling> PlanWholeChannels(const Problem& p, uintptr_t alignment,
                                         const Device& device);
 // Its rows are y's in forward, and the cells of cc/core/pooling.h in backward.
 Tiling PlanPooled(const Problem& p, bool backward, uintptr_t alignment, const Device& device);
+// Of one sample, for a warp.
+Tiling PlanSampleSums(const Problem& p, uintptr_t alignment, const Device& device);
+Tiling PlanGated(const Problem& p, uintptr_t alignment, const Device& device);
 
 }  // namespace fbn::cuda

@@ -1,7 +1,7 @@
 // The second pass with max pooling. Compiled once per FBN_TYPE.
 #include "cc/core/pooling.h"
 #include "cc/cuda/common/early_launch.cuh"
-#include "cc/cuda/two_pass/block.cuh"
+#include "cc/cuda/two_pass/inputs.cuh"
 #include "cc/cuda/two_pass/launch.h"
 
 namespace fbn::cuda {
@@ -90,11 +90,15 @@ struct Maximum {
   Item tap;
 };
 
+// Only these are worth more code for their common cases.
+template <class Activation>
+inline constexpr bool kIsUsual = !std::is_same_v<Activation, AnyActivation>;
+
 // A thread's items are rows of y. It loads a whole window before it uses any of it.
-template <class Tile, class Activation>
-FBN_DEVICE void PoolItems(const Problem& p, const ForwardArgs& args, const Images& pooled,
-                          const Tile& tile, const ItemArithmetic<Tile>& math,
-                          Activation activation) {
+template <class Tile, class Input, class Activation>
+FBN_DEVICE void WriteItems(const Problem& p, const ForwardArgs& args, const Images& pooled,
+                           const Tile& tile, const Input& input, const ItemArithmetic<Tile>& math,
+                           Activation activation) {
   using Math = ItemArithmetic<Tile>;
   using Item = typename Math::Item;
   const Pooling& w = p.pooling;
@@ -105,32 +109,35 @@ FBN_DEVICE void PoolItems(const Problem& p, const ForwardArgs& args, const Image
   const int last_tap = (w.window - 1) * (kLargestWindow + 1);
   const int64_t across = rows.Index(1) - rows.Index(0), down = w.width * across;
   const size_t winners = WinnersOffset(p), taps = TapsOffset(p);
+  void* const unpooled = WindowsWriteUnpooled(p) ? args.unpooled : nullptr;
 #pragma unroll 1
   for (int k = 0; tile.Has(k); ++k) {
     const Pixel pixel = pooled.At(rows.Of(k));
     Maximum<typename Tile::T, Tile::kVector> maximum{least, {}, Item::All(kNoTap)};
-    const auto offer = [&](const Item& x, int number) {
-      typename Math::Values y;
-      math.Normalize(activation, x, false, {}, y);
-      maximum.Offer(Item::Round(y), x, Item::All(number), nan_wins);  // Rounded values tie.
-    };
-    // Last tap first, so that the first wins a tie.
     const Tap corner = TapOfWindow(w, pixel, 0);
-    // Checking each tap costs as much as the arithmetic. Only ReLU is common enough for more code.
-    if (std::is_same_v<Activation, Relu> && !corner.is_padding &&
-        !TapOfWindow(w, pixel, last_tap).is_padding) {
+    const auto offset = [&](int n) {
+      return n / kLargestWindow * down + n % kLargestWindow * across;
+    };
+    const auto offer = [&](const Item& x, int number, bool may_write = true) {
+      typename Math::Values y;
+      math.Normalize(activation, input.Value(x), false, {}, y);
+      const Item rounded = Item::Round(y);  // It is the rounded values that tie.
+      if (may_write && unpooled) rounded.Store(unpooled, rows.Index(corner.row) + offset(number));
+      maximum.Offer(rounded, x, Item::All(number), nan_wins);
+    };
+    // Last tap first, so that the first wins a tie. Checking each tap costs as much as the
+    // arithmetic.
+    if (kIsUsual<Activation> && !corner.is_padding && !TapOfWindow(w, pixel, last_tap).is_padding) {
       const auto* const first =
           static_cast<const typename Tile::T*>(args.x) + rows.Index(corner.row);
-      const auto load = [&](int n) {
-        return Item::Load(first, n / kLargestWindow * down + n % kLargestWindow * across);
-      };
+      const auto load = [&](int n) { return Item::Load(first, offset(n)); };
       if (w.window == 2) {
         const Item window[] = {load(0), load(1), load(3), load(4)};
         FBN_UNROLLED(i, 4) offer(window[3 - i], (3 - i) / 2 * kLargestWindow + (3 - i) % 2);
       } else {
         Item window[kTaps];
         FBN_UNROLLED(n, kTaps) window[n] = load(n);
-        FBN_UNROLLED(i, kTaps) offer(window[kTaps - 1 - i], kTaps - 1 - i);
+        FBN_UNROLLED(i, kTaps) offer(window[kTaps - 1 - i], kTaps - 1 - i, false);
       }
     } else {
       Item window[kTaps] = {};
@@ -153,22 +160,12 @@ FBN_DEVICE void PoolItems(const Problem& p, const ForwardArgs& args, const Image
   }
 }
 
-template <class Tile>
-__global__ __launch_bounds__(kPoolingThreads, PoolingBlocks(Tile::kVector)) void PoolKernel(
-    const Problem p, const ForwardArgs args, const Tiling t, const Images pooled,
-    const RealOf<typename Tile::T>* coefficients) {
-  const auto tile = pooled.TileOf<Tile>(p, t);
-  AwaitEarlierKernels();
-  const auto math = LoadArithmetic(p, args, t, tile, coefficients);
-  if (p.activation == FBN_ACTIVATION_RELU) return PoolItems(p, args, pooled, tile, math, Relu());
-  PoolItems(p, args, pooled, tile, math, AnyActivation{p});
-}
-
 // A thread's items are cells. A cell's pixels share their windows, which it reads once for all.
-template <class Tile, class Activation>
-FBN_DEVICE void UnpoolItems(const Problem& p, const BackwardArgs& args, const Images& cells,
-                            const Tile& tile, const ItemArithmetic<Tile>& math,
-                            Activation activation) {
+// With only one window, there are registers left to load a skip's gradient ahead too.
+template <int kWindows, class Tile, class Input, class Activation>
+FBN_DEVICE void Unpool(const Problem& p, const BackwardArgs& args, const Images& cells,
+                       const Tile& tile, Input& input, const ItemArithmetic<Tile>& math,
+                       Activation activation) {
   using Math = ItemArithmetic<Tile>;
   using Item = typename Math::Item;
   const Pooling& w = p.pooling;
@@ -179,11 +176,16 @@ FBN_DEVICE void UnpoolItems(const Problem& p, const BackwardArgs& args, const Im
     const Pixel cell = cells.At(rows.Of(k));
     const Pixel corner{cell.image, 2 * cell.y - w.top, 2 * cell.x - w.left};
     const auto pixel = [&](int n) { return CellPixel(w, cell, n); };
-    Item x[kCellPixels] = {}, dy[kMostWindows] = {}, won[kMostWindows] = {};
+    const auto load_skip = [&](int n) {
+      return p.keeps_unpooled ? Item::Load(args.dunpooled, rows.Index(pixel(n).row)) : Item{};
+    };
+    Item x[kCellPixels] = {}, skip[kCellPixels] = {}, dy[kWindows] = {}, won[kWindows] = {};
     FBN_UNROLLED(n, kCellPixels) {
-      if (!pixel(n).is_padding) x[n] = Item::Load(args.x, rows.Index(pixel(n).row));
+      if (pixel(n).is_padding) continue;
+      x[n] = Item::Load(args.x, rows.Index(pixel(n).row));
+      if (kWindows == 1) skip[n] = load_skip(n);
     }
-    FBN_UNROLLED(n, kMostWindows) {
+    FBN_UNROLLED(n, kWindows) {
       if (const Tap tap = TapOfPixel(w, corner, n); tap.exists) {
         dy[n] = Item::Load(args.dy, rows.Index(tap.row));
         won[n] = Item::Load(winning_taps, rows.Index(tap.row));
@@ -191,8 +193,9 @@ FBN_DEVICE void UnpoolItems(const Problem& p, const BackwardArgs& args, const Im
     }
     FBN_UNROLLED(n, kCellPixels) {
       if (pixel(n).is_padding) continue;
-      typename Math::Values arrived = {}, centered, g, dx;
-      FBN_UNROLLED(window, kMostWindows) {
+      typename Math::Values arrived, centered, g, dx;
+      Math::Unpack(kWindows == 1 ? skip[n] : load_skip(n), arrived);
+      FBN_UNROLLED(window, kWindows) {
         // A window from above ends in the cell's first line, and one from the left likewise.
         if (n & window) continue;
         const int number = 2 * (window / 2 * kLargestWindow + window % 2) + pixel(n).number;
@@ -200,25 +203,43 @@ FBN_DEVICE void UnpoolItems(const Problem& p, const BackwardArgs& args, const Im
           if (won[window][i] == number) arrived[i] += dy[window][i];
         }
       }
-      math.Center(x[n], centered);
+      math.Center(input.Value(x[n]), centered);
       math.BeforeActivation(centered, false, {}, g);
       Math::Gate(activation, arrived, g);
       math.InputGradient(p.training, centered, g, dx);
+      input.PassBack(x[n], dx);
       Item::Round(dx).Store(args.dx, rows.Index(pixel(n).row));
     }
   }
 }
 
-template <class Tile>
+template <class Tile, class Input, class Activation>
+FBN_DEVICE void WriteItems(const Problem& p, const BackwardArgs& args, const Images& cells,
+                           const Tile& tile, Input& input, const ItemArithmetic<Tile>& math,
+                           Activation activation) {
+  if constexpr (kIsUsual<Activation>) {
+    if (p.pooling.window == 2) return Unpool<1>(p, args, cells, tile, input, math, activation);
+  }
+  Unpool<kMostWindows>(p, args, cells, tile, input, math, activation);
+}
+
+// `images` are of windows in forward, and of cells in backward.
+template <class Input, class Args>
 __global__
-__launch_bounds__(kPoolingThreads, PoolingBlocks(Tile::kVector)) void PooledInputGradientKernel(
-    const Problem p, const BackwardArgs args, const Tiling t, const Images cells,
-    const RealOf<typename Tile::T>* coefficients) {
-  const auto tile = cells.TileOf<Tile>(p, t);
+__launch_bounds__(kPoolingThreads, PoolingBlocks(Input::Tile::kVector)) void PooledKernel(
+    const Problem p, const Args args, const Tiling t, const Images images,
+    const RealOf<typename Input::Tile::T>* coefficients, double* partials) {
+  const auto tile = images.TileOf<typename Input::Tile>(p, t);
   AwaitEarlierKernels();
+  Input input(p, args.input_bias, t, tile);
   const auto math = LoadArithmetic(p, args, t, tile, coefficients);
-  if (p.activation == FBN_ACTIVATION_RELU) return UnpoolItems(p, args, cells, tile, math, Relu());
-  UnpoolItems(p, args, cells, tile, math, AnyActivation{p});
+  if (!Input::kActivates && p.activation == FBN_ACTIVATION_RELU) {
+    WriteItems(p, args, images, tile, input, math, Relu());
+  } else {
+    WriteItems(p, args, images, tile, input, math, Input::After(p));
+  }
+  if constexpr (kIsBackward<Args>)
+    input.template StoreBiasGradient<kPoolingThreads>(t, tile, partials);
 }
 
 }  // namespace
@@ -226,28 +247,25 @@ __launch_bounds__(kPoolingThreads, PoolingBlocks(Tile::kVector)) void PooledInpu
 template <class T>
 template <class Args>
 cudaError_t TwoPass<T>::Pooled(const Problem& p, const Args& args, const Tiling& tiling,
-                               const void* coefficients, bool launches_early, cudaStream_t stream) {
-  const auto run = [&](auto tile) {
-    using Tile = typename decltype(tile)::type;
-    const Launch launch{Grid(tiling), kPoolingThreads, stream, launches_early};
-    const auto* values = static_cast<const RealOf<T>*>(coefficients);
-    const Pooling& w = p.pooling;
-    if constexpr (kIsBackward<Args>) {
-      const Images cells(CellsDown(w), CellsAcross(w));
-      return launch(PooledInputGradientKernel<Tile>, p, args, tiling, cells, values);
-    } else {
-      const Images pooled(w.pooled_height, w.pooled_width);
-      return launch(PoolKernel<Tile>, p, args, tiling, pooled, values);
-    }
+                               const void* coefficients, double* partials, bool launches_early,
+                               cudaStream_t stream) {
+  const Pooling& w = p.pooling;
+  const Images images = kIsBackward<Args> ? Images(CellsDown(w), CellsAcross(w))
+                                          : Images(w.pooled_height, w.pooled_width);
+  const auto run = [&](auto input) {
+    return Launch{Grid(tiling), kPoolingThreads, stream, launches_early}(
+        PooledKernel<typename decltype(input)::type, Args>, p, args, tiling, images,
+        static_cast<const RealOf<T>*>(coefficients), partials);
   };
-  if (tiling.layout == Layout::kPlanes) return run(Tag<PlaneTile<T, 1, int64_t>>());
-  return tiling.vector == 1 ? run(Tag<RowTile<T, 1, int64_t>>())
-                            : run(Tag<RowTile<T, kVectorBytes / sizeof(T), int64_t>>());
+  if (tiling.layout == Layout::kPlanes) return WithInput(p, Tag<PlaneTile<T, 1, int64_t>>(), run);
+  return tiling.vector == 1
+             ? WithInput(p, Tag<RowTile<T, 1, int64_t>>(), run)
+             : WithInput(p, Tag<RowTile<T, kVectorBytes / sizeof(T), int64_t>>(), run);
 }
 
 template cudaError_t TwoPass<FBN_TYPE>::Pooled(const Problem&, const ForwardArgs&, const Tiling&,
-                                               const void*, bool, cudaStream_t);
+                                               const void*, double*, bool, cudaStream_t);
 template cudaError_t TwoPass<FBN_TYPE>::Pooled(const Problem&, const BackwardArgs&, const Tiling&,
-                                               const void*, bool, cudaStream_t);
+                                               const void*, double*, bool, cudaStream_t);
 
 }  // namespace fbn::cuda

@@ -6,7 +6,7 @@ An offer is a step or a refusal, and the best comes first. The pass takes the fi
 from collections.abc import Callable, Iterable
 
 from tf_fused_bn._trace.chain import Chain
-from tf_fused_bn._trace.patterns import activation, add, bias, fold, layout, padding, pool
+from tf_fused_bn._trace.patterns import activation, add, bias, fold, gate, layout, padding, pool
 from tf_fused_bn._trace.scene import Scene
 from tf_fused_bn._trace.steps import Offer
 
@@ -19,6 +19,9 @@ PATTERNS: tuple[tuple[str, Pattern], ...] = (
     ("activation", activation.match),
     ("add", add.after_activation),
     ("pool", pool.match),
+    ("skip", pool.beside_skip),
+    ("gate", gate.match),
+    ("input_activation", activation.before_norm),
     ("bias", bias.match),
     ("plain", fold.into_plain_ops),
     ("fold", fold.into_convolution),

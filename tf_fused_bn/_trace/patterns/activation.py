@@ -1,14 +1,17 @@
-"""An activation after the norm or its add, known by its formula however that is spelled."""
+"""An activation after the norm or its add, or before the norm, known by its formula however that is spelled."""
 
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from tf_fused_bn import _tensorflow
 from tf_fused_bn._trace import steps
 from tf_fused_bn._trace.chain import Chain
-from tf_fused_bn._trace.patterns import formulas
+from tf_fused_bn._trace.patterns import fold, formulas
 from tf_fused_bn._trace.patterns.formulas import Formulas
-from tf_fused_bn._trace.scene import Scene
+from tf_fused_bn._trace.scene import Scene, is_same_shape
 
 
 def match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
@@ -23,19 +26,59 @@ def match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
         if found.difference:
             yield steps.Refusal(found.result.op, found.difference)
             continue
-        ops, constants = _between(value, found.result, read)
-        yield steps.Activation(
-            word=found.name,
-            ops=(*passed, *reversed(ops)),
-            result=found.result,
-            constants=tuple(constants),
-            overridden=tuple(filter(formulas.has_true_custom_gradient, ops)),
-            negative_slope=found.negative_slope,
-        )
+        yield steps.Activation(result=found.result, **_fields(value, found, read, passed))
     for reader in () if candidates else value.consumers():
         is_unary = len(reader.inputs) == 1 and reader.type in formulas.ELEMENTWISE
         if is_unary and reader.type != "Identity":
             yield steps.Refusal(reader, "it does not compute an activation that the op has")
+
+
+def before_norm(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
+    value, passed = scene.behind(chain.x)
+    # Without a gradient, TensorFlow and XLA merge it into the layer before.
+    if fold.suits_plain_ops(chain) or not scene.may_differentiate(chain.norm):
+        return
+    for start in _starts(value):
+        read = Formulas(start)
+        if not (found := read.activation(value)):
+            continue
+        if reason := found.difference or _why_not_before(chain, found):
+            yield steps.Refusal(value.op, reason)
+        else:
+            yield steps.InputActivation(x=start, **_fields(start, found, read, passed))
+
+
+def _starts(value: tf.Tensor) -> list[tf.Tensor]:
+    """Those that `value` may be a formula of, with the longest formula first."""
+    found = [value]
+    for tensor in found:
+        if tensor.op.type in formulas.READABLE and len(found) <= formulas.MOST_OPS:
+            operands = [v for v in tensor.op.inputs if is_same_shape(v, value)]
+            found += [v for v in operands if not any(v is known for known in found)]
+    starts = [tensor for tensor in found[1:] if tensor.dtype == value.dtype]
+    return sorted(starts, key=lambda tensor: _tensorflow.age(tensor.op))
+
+
+def _why_not_before(chain: Chain, found: formulas.Activation) -> str | None:
+    if chain.activates or chain.step(steps.Gate):
+        return "the op does not take it together with an activation or a gate after the norm"
+    slope = found.negative_slope or 0
+    if chain.x.dtype == tf.float64 and float(np.float32(slope)) != slope:
+        return "its slope has more digits than the op's attribute"
+    return chain.why_basic
+
+
+def _fields(
+    value: tf.Tensor, found: formulas.Activation, read: Formulas, passed: tuple[tf.Operation, ...]
+) -> dict[str, Any]:
+    ops, constants = _between(value, found.result, read)
+    return {
+        "word": found.name,
+        "ops": (*passed, *reversed(ops)),
+        "constants": tuple(constants),
+        "overridden": tuple(filter(formulas.has_true_custom_gradient, ops)),
+        "negative_slope": found.negative_slope,
+    }
 
 
 def _between(

@@ -1,4 +1,4 @@
-"""x + bias, then the norm: the bias moves into the mean."""
+"""x + bias, then the norm or an activation before it."""
 
 from collections.abc import Iterator
 

@@ -14,8 +14,12 @@ from tf_fused_bn._trace.chain import Chain
 from tf_fused_bn._trace.scene import Scene
 
 
+def suits_plain_ops(chain: Chain) -> bool:
+    return _tensorflow.is_under_xla() and chain.is_native and not (chain.is_training or chain.pools)
+
+
 def into_plain_ops(chain: Chain, _: Scene) -> Iterator[steps.Offer]:
-    if _tensorflow.is_under_xla() and chain.is_native and not (chain.is_training or chain.pools):
+    if suits_plain_ops(chain):
         yield steps.PlainOps()
 
 

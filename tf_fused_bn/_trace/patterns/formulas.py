@@ -13,7 +13,7 @@ from tf_fused_bn._trace.patterns.algebra import Algebra, Function, Unknown
 
 # A constant of the formula may be off by this much: the dtype's rounding, or a float32's digits.
 _TOLERANCE = {tf.float16: 2.0**-11, tf.bfloat16: 2.0**-8, tf.float32: 1e-6, tf.float64: 1e-7}
-_MOST_OPS = 32
+MOST_OPS = 32
 
 _RULES: dict[str, Callable[..., Function]] = {
     **dict.fromkeys(("AddV2", "Add"), lambda a, f, g: f + g),
@@ -50,6 +50,7 @@ _COMPARISONS = {
 }
 _SELECTS = ("Select", "SelectV2")
 ELEMENTWISE = {*_RULES, "LeakyRelu", "Selu", "Softsign"}
+READABLE = {*_RULES, *_COMPARISONS, *_SELECTS, "LeakyRelu", "IdentityN"}
 
 
 def _power(f: Function, exponent: Function) -> Function:
@@ -116,7 +117,7 @@ class Formulas:
         self._pass_nan = {id(value)}  # The tensors that are NaN where `value` is.
         self.tensors: list[tf.Tensor] = []  # Each after those that it reads.
         waiting = list(value.consumers())
-        while waiting and len(self.tensors) < _MOST_OPS:
+        while waiting and len(self.tensors) < MOST_OPS:
             op = waiting.pop(0)
             if op.outputs and not self.has(op.outputs[0]) and self._read(op):
                 self.tensors.append(op.outputs[0])

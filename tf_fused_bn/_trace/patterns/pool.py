@@ -1,5 +1,6 @@
 """norm, activation, optional zero padding and max pool: the large activation is never written."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 
@@ -31,6 +32,18 @@ def match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
         )
 
 
+def beside_skip(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
+    """Where other ops read the value too, as in a U-Net. The gain is in backward."""
+    value, _ = scene.ahead(chain.result)
+    if len(scene.readers(value)) + (id(value) in scene.returned) < 2:
+        return
+    if chain.why_basic or not scene.may_differentiate(chain.norm):
+        return
+    for offer in match(chain, scene):
+        if isinstance(offer, steps.Pool):
+            yield dataclasses.replace(offer, second=value, word="pool beside a skip")
+
+
 def _why_op_cannot(chain: Chain, route: Route) -> str | None:
     pool, zeros = route.reader, route.zeros or [0] * 4
     if pool.get_attr("ksize") not in _WINDOWS or pool.get_attr("strides") != [1, 2, 2, 1]:
@@ -54,7 +67,7 @@ def _why_op_cannot(chain: Chain, route: Route) -> str | None:
 def _why_not_under_xla(chain: Chain, scene: Scene) -> str | None:
     if not _tensorflow.is_under_xla():
         return None
-    if not chain.is_training and id(chain.result) not in scene.recorded:
+    if not scene.may_differentiate(chain.norm):
         return "in inference, XLA fuses it itself"
     if not chain.x.shape[1:3].is_fully_defined():
         return "XLA may pad images of unknown size"

@@ -14,9 +14,13 @@ _PASS_ON = ("Identity", "IdentityN", "Pad", "AddN", "AddV2", "ConcatV2")
 _CHANNELS_LAST = (b"NHWC", b"NDHWC")
 
 
+def _is_image(value: tf.Tensor) -> bool:
+    return (value.shape.rank or 0) >= 4
+
+
 def _neighbours(op: tf.Operation) -> list[tf.Operation]:
-    tensors = [value for value in op.inputs if (value.shape.rank or 0) >= 4]
-    return [value.op for value in tensors] + list(op.outputs[0].consumers())
+    readers = [reader for value in op.outputs if _is_image(value) for reader in value.consumers()]
+    return [value.op for value in op.inputs if _is_image(value)] + readers
 
 
 def keep_channels_last(traced: Traced) -> None:

@@ -7,6 +7,7 @@ import math
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
+from tf_fused_bn._ops import names
 from tf_fused_bn._trace.whole_graph.traced import Traced
 
 _READ_SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
@@ -101,7 +102,8 @@ class Flow:
 
     def is_data(self, value: tf.Tensor) -> bool:
         is_large = value.dtype.is_floating and (value.shape.rank or 0) >= 2
-        return is_large and value.op not in self._parameters
+        is_x_again = value.op.type == names.SQUEEZE and value.value_index == 0
+        return is_large and not is_x_again and value.op not in self._parameters
 
     def is_forward_data(self, value: tf.Tensor) -> bool:
         return self.is_data(value) and value.op not in self.backward

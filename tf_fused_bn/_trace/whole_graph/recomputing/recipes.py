@@ -7,7 +7,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import library, names
+from tf_fused_bn._ops import names, operands
 from tf_fused_bn._trace.scene import scalar
 from tf_fused_bn._trace.whole_graph.recomputing.flow import (
     Flow,
@@ -73,7 +73,7 @@ def as_stock_xla(recipe: Recipe, readers: list[tf.Operation]) -> bool:
     if all(op.type in names.GIVE_DX for op in readers):
         return kinds == ["ConcatV2"] and _is_nested_concatenation(recipe)
     is_pooled = all(op.type in ("MaxPoolGrad", "MaxPool3DGrad") for op in readers)
-    return is_pooled and kinds == [names.FORWARD] and not recipe.newly_kept
+    return is_pooled and kinds in ([names.FORWARD], [names.BLOCK]) and not recipe.newly_kept
 
 
 def _is_nested_concatenation(recipe: Recipe) -> bool:
@@ -104,11 +104,13 @@ def _pieces(whole: tf.Tensor) -> list[tf.Tensor]:
 
 def _is_repeatable(value: tf.Tensor) -> bool:
     op = value.op
-    if value.value_index != 0 or _tensorflow.has_own_gradient(op):
+    if _tensorflow.has_own_gradient(op):
         return False
     if op.type in names.GIVE_Y:
-        is_native = library.traits(op.get_attr("backend").decode()).is_native
-        return is_native and not op.get_attr("pool_window")
+        whole = "unpooled" if op.get_attr("pool_window") else "y"
+        return operands.is_native(op) and operands.by_output(op, op.outputs).get(whole) is value
+    if value.value_index != 0:
+        return False
     if op.type in _CONVOLUTIONS:  # One that only widens costs little more than writing its result.
         weights = op.inputs[1].shape
         is_pointwise = weights.is_fully_defined() and weights[:-2].num_elements() == 1

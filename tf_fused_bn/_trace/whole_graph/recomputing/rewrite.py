@@ -118,15 +118,22 @@ def _held_back(
 def _repeat(op: tf.Operation, parents: Sequence[tf.Tensor]) -> tf.Tensor:
     if op.type == "ConcatV2":
         return tf.concat(parents, concatenation_axis(op))
-    if op.type not in names.GIVE_Y or not op.get_attr("is_training"):
+    if op.type not in (*names.NORMS, names.BLOCK):
         return _tensorflow.repeat(op, parents)[0]
     saved, given = operands.by_output(op, op.outputs), operands.by_input(op, parents)
+    given |= operands.attributes(op) | operands.input_attributes(op)
+    given |= {"pool_window": 0, "pool_padding": []}  # It is the unpooled value that is repeated.
+    if not op.get_attr("is_training"):
+        return getattr(raw_ops, op.type)(**given)[0]
     given |= {"mean": saved["saved_mean"], "variance": saved["saved_inv_variance"]}
     given.pop("replica_moments", None)
+    if "input_bias" not in given:
+        given["input_bias"] = operands.absent(given["mean"].dtype)
+    reserve = saved["reserve"]
+    if op.get_attr("pool_window"):  # Without the pool's part: see cc/core/reserve.h.
+        reserve = reserve[: tf.float64.size * tf.size(given["mean"])]
     # A synchronized norm's gradient needs the other replicas.
     with op.graph.gradient_override_map(
         {names.REPLAY: op.type} if op.type == names.NORMALIZE else {}
     ):
-        return raw_ops.fused_batch_norm_ex_replay(
-            **given, reserve=saved["reserve"], **operands.attributes(op)
-        )
+        return raw_ops.fused_batch_norm_ex_replay(**given, reserve=reserve)

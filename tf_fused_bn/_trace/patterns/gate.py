@@ -1,0 +1,69 @@
+"""Squeeze-excite: the result is read only for its mean over each image, and to be gated."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fused_bn import _tensorflow
+from tf_fused_bn._ops import broadcasting, plain
+from tf_fused_bn._trace import steps
+from tf_fused_bn._trace.chain import Chain
+from tf_fused_bn._trace.patterns import fold
+from tf_fused_bn._trace.scene import Scene
+
+
+def match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
+    value, passed = scene.ahead(chain.result)
+    rank, axes = value.shape.rank, chain.channel_axes
+    if rank is None or rank < 3 or axes not in ([1], [rank - 1]) or not value.shape[axes[0]]:
+        return
+    if fold.suits_plain_ops(chain):
+        return
+    image = plain.image_axes(value, axes)
+    for squeeze in _squeezes(value, image):
+        for product, gate in _products(value, image):
+            if reason := _why_not(chain, value, gate, image):
+                yield steps.Refusal(product, reason)
+                continue
+            yield steps.Gate(
+                ops=(*passed, *squeeze, product),
+                result=product.outputs[0],
+                second=squeeze[-1].outputs[0],
+                gate=gate,
+            )
+
+
+def _squeezes(value: tf.Tensor, image: list[int]) -> Iterator[tuple[tf.Operation, ...]]:
+    """The ops up to each mean over the image. Keras 3 takes it in float32."""
+    for reader in value.consumers():
+        if _is_mean(reader, image):
+            yield (reader,)
+        elif reader.type == "Cast" and reader.outputs[0].dtype == tf.float32:
+            means = [op for op in reader.outputs[0].consumers() if _is_mean(op, image)]
+            yield from ((reader, mean) for mean in means if value.dtype.size <= 4)
+
+
+def _is_mean(op: tf.Operation, image: list[int]) -> bool:
+    axes = tf.get_static_value(op.inputs[1]) if op.type == "Mean" else None
+    return axes is not None and sorted(np.ravel(axes) % (len(image) + 2)) == image
+
+
+def _products(value: tf.Tensor, image: list[int]) -> Iterator[tuple[tf.Operation, tf.Tensor]]:
+    """Each with a factor for every sample and channel."""
+    wanted = [1 if axis in image else size for axis, size in enumerate(value.shape)]
+    for op in value.consumers():
+        if op.type == "Mul":
+            gate = op.inputs[1] if op.inputs[0] is value else op.inputs[0]
+            if gate is not value and gate.shape.rank and gate.shape.as_list()[1:] == wanted[1:]:
+                yield op, gate
+
+
+def _why_not(chain: Chain, value: tf.Tensor, gate: tf.Tensor, image: list[int]) -> str | None:
+    if chain.adds or chain.pools:
+        return "the op does not gate after an add or a pool"
+    if not broadcasting.have_one_batch_size(value, gate):
+        return "the gate's batch size may not be the images'"
+    if _tensorflow.is_under_xla() and any(value.shape[axis] is None for axis in image):
+        return "XLA may pad images of unknown size"
+    return chain.why_basic
