@@ -1,6 +1,7 @@
 """The float64 reference in plain TensorFlow ops, and helpers around it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -210,3 +211,16 @@ def pip_installed(requirement):
         subprocess.run([*pip, f"--target={staging}", requirement], check=True)
         shutil.rmtree(staging) if folder.exists() else staging.rename(folder)
     return folder
+
+
+def run_module(*arguments, status=0, **environment):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def numbers_after(pattern, text):
+    return [float(found) for found in re.findall(pattern + r" +([0-9.]+)", text)]

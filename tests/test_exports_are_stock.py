@@ -214,11 +214,15 @@ def test_a_worker_of_the_data_service(is_traced_earlier):
     dispatcher = tf.data.experimental.service.DispatchServer()
     config = tf.data.experimental.service.WorkerConfig(dispatcher.target.partition("://")[2])
     worker = tf.data.experimental.service.WorkerServer(config)
+    # With a GPU, TensorFlow would try to uncompress there, and fail.
     served = dataset.apply(
-        tf.data.experimental.service.distribute("parallel_epochs", dispatcher.target)
+        tf.data.experimental.service.distribute(
+            "parallel_epochs", dispatcher.target, compression=None
+        )
     )
     for source in (dataset, served):
-        (found,) = source
+        with tf.device("CPU"):
+            (found,) = source
         assert_close(found, function(X), 1e-5)
     worker.stop()
 

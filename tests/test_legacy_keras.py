@@ -24,7 +24,8 @@ if os.environ.get("FUSED_BN_TEST_BRIEF"):  # The longest, and most seeds. The us
 CHOSEN = " and ".join(f"not {name}" for name in _SKIPPED)
 LAYERS = ["layer like_stock enable", "fuse fuse_traps differential"]
 PASS = [
-    "patterns patterns_under_xla",
+    "patterns patterns_under_xla neighbours.py::test_each_form_is_stocks "
+    "neighbours.py::test_spellings_of_squeeze_excite_at_any_size",
     "export exports_are_stock",
     "recompute.py::test_the_results_are_the_same edges.py::test_a_layer_norm_under_xla_stays_stock "
     "layouts.py::test_what_is_hidden_from_grappler",

@@ -1,4 +1,4 @@
-"""An activation before the norm, a skip past the pool, and squeeze-excite. Runs under each Keras."""
+"""An activation before the norm, a skip past the pool, and squeeze-excite."""
 
 import contextlib
 import logging
@@ -40,7 +40,7 @@ FORMS = {
     "silu+norm": lambda bn, x, z: bn(tf.nn.silu(x)),
     "leaky_relu+norm+pool": lambda bn, x, z: pool(pad(bn(tf.nn.leaky_relu(x, 0.1))), 3, 2, "VALID"),
     "elu+norm+pool+skip": lambda bn, x, z: with_skip(bn(tf.nn.elu(biased(x, z)))),
-    "relu+pool+skip": lambda bn, x, z: with_skip(tf.nn.relu(bn(biased(x, z)))),
+    "relu+pool+skip": lambda bn, x, z: (with_skip(tf.nn.relu(bn(biased(x, z)))), z),
     "silu+pool+skip": lambda bn, x, z: with_skip(tf.nn.silu(bn(x)), window=3),
     "pool+skip": lambda bn, x, z: with_skip(bn(x), padding="VALID"),
     "silu+gate": lambda bn, x, z: gated(tf.nn.silu(bn(biased(x, z))), z[:, :1, :1]),
@@ -311,11 +311,20 @@ def test_an_empty_batch(form):
     assert not np.any([dscale, doffset, mean])
 
 
-@pytest.mark.parametrize("form", BLOCKS)
-def test_where_xla_has_channels_first(form, monkeypatch):
+@pytest.mark.parametrize("form, wanted", zip(BLOCKS, ["silu", "gelu+norm+pool+skip"], strict=True))
+def test_where_xla_has_channels_first(form, wanted, monkeypatch):
     monkeypatch.setattr(layout, "is_channels_first", lambda *_: True)
     graph = compare(BLOCKS[form], jit_compile=True)
     assert {op.get_attr("axis")[0] for op in live_ops(graph) if op.type in names.GIVE_Y} == {1}
+    assert fusions(graph) == [wanted]
+
+
+def test_a_gate_in_a_model_with_channels_first():
+    def function(bn, x, z):
+        v = tf.nn.silu(bn(x))
+        return v * tf.sigmoid(tf.reduce_mean(v, (2, 3), keepdims=True))
+
+    check(function, "silu+gate", axis=1)
 
 
 @pytest.mark.parametrize("form", BLOCKS)

@@ -133,7 +133,8 @@ def test_frozen_norms(compiles, caplog):
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 def test_a_mean_of_a_million_deviations(policy, compiles):
     def make():
-        return model_of(lambda x: L.Conv2D(4, 1)(normalized(x)), policy)
+        # On a GPU, TensorFlow sums a bias' gradient in 16 bits, and in another order each time.
+        return model_of(lambda x: L.Conv2D(4, 1, use_bias=False)(normalized(x)), policy)
 
     x = X + (1e6 if policy == "float32" else 20)
     tolerance = 1e-6 if policy == "float32" else 2.0**-8

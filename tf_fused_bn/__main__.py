@@ -1,7 +1,10 @@
 """Says what this installation has and tests it, or measures what `enable()` does for a model.
 
 python -m tf_fused_bn
-python -m tf_fused_bn model.keras [--batch_size=32] [--input_shape=224,224,3] [--import=my.layers]
+python -m tf_fused_bn model.keras [--batch_size=32] [--policy=mixed_float16]
+                                  [--input_shape=224,224,3] [--import=my.layers]
+
+It exits with 1 if a test fails, or if the model's results differ from stock's.
 """
 
 import sys
@@ -9,10 +12,11 @@ from collections.abc import Sequence
 
 from absl import app, flags, logging
 
-from tf_fused_bn._cli import model_report, self_test
+from tf_fused_bn._cli import loading, model_report, self_test
 
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "Of the measured training step.", 1)
-_STEPS = flags.DEFINE_integer("steps", 10, "How many steps to time.", 1)
+_STEPS = flags.DEFINE_integer("steps", 10, "The least number of steps in each timed round.", 1)
+_POLICY = flags.DEFINE_enum("policy", None, loading.POLICIES, "In place of the model's own.")
 _SHAPES = flags.DEFINE_multi_string(
     "input_shape", [], "Of one sample, where the model leaves it open. Give one for each input."
 )
@@ -29,14 +33,12 @@ def _main(argv: Sequence[str]) -> int:
         self_test.describe()
         return 0 if self_test.run() else 1
     try:
-        shapes = [model_report.parse_shape(text) for text in _SHAPES.value]
-        model_report.report(
-            model_report.Request(argv[1], _BATCH_SIZE.value, _STEPS.value, shapes, _MODULES.value)
-        )
-    except model_report.Failure as failure:
+        shapes = [loading.parse_shape(text) for text in _SHAPES.value]
+        settings = _BATCH_SIZE.value, _STEPS.value, shapes, _MODULES.value, _POLICY.value
+        return 0 if model_report.report(loading.Request(argv[1], *settings)) else 1
+    except loading.Failure as failure:
         print(failure, file=sys.stderr)
         return 1
-    return 0
 
 
 if __name__ == "__main__":

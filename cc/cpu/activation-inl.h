@@ -247,21 +247,19 @@ class Activation {
   Real negative_slope_;
 };
 
-// Any activation in little code, which keeps the build short: all but the usual one is a call.
-template <class T, fbn_activation kUsual, Gate kUsualGate>
-class CompactActivation {
+// Any activation as a call, which keeps the build short. Its users have the usual one inline.
+template <class T>
+class CalledActivation {
   using V = VecOf<T>;
 
  public:
-  explicit CompactActivation(const ActivationChoice& choice)
-      : activation_(choice), is_usual_(choice.kind == kUsual) {}
+  explicit CalledActivation(const ActivationChoice& choice) : any_(choice) {}
 
-  HWY_INLINE V Value(V v) const {
-    return HWY_LIKELY(is_usual_) ? activation_.Value(kUsualGate, v) : AnyValue(activation_, v);
+  HWY_INLINE V Value(Gate gate, V v) const {
+    return gate == Gate::kAny ? AnyValue(any_, v) : any_.Value(gate, v);
   }
-  HWY_INLINE V Gradient(V v, V dy) const {
-    return HWY_LIKELY(is_usual_) ? activation_.Gradient(kUsualGate, v, dy)
-                                 : AnyGradient(activation_, v, dy);
+  HWY_INLINE V Gradient(Gate gate, V v, V dy) const {
+    return gate == Gate::kAny ? AnyGradient(any_, v, dy) : any_.Gradient(gate, v, dy);
   }
 
  private:
@@ -270,8 +268,7 @@ class CompactActivation {
     return any.Gradient(Gate::kAny, v, dy);
   }
 
-  Activation<T> activation_;
-  bool is_usual_;
+  Activation<T> any_;
 };
 
 // What comes before the norm. For any other gate than kInput it does nothing.
@@ -280,17 +277,25 @@ class InputStep {
   using V = VecOf<T>;
 
  public:
-  explicit InputStep(const Problem& p) : activation_(InputActivationOf(p)) {}
+  explicit InputStep(const Problem& p)
+      : activation_(InputActivationOf(p)), is_relu_(p.input_activation == FBN_ACTIVATION_RELU) {}
 
   HWY_INLINE V Value(Gate gate, V x, V bias) const {
-    return gate == Gate::kInput ? activation_.Value(hn::Add(x, bias)) : x;
+    if (gate != Gate::kInput) return x;
+    const V v = hn::Add(x, bias);
+    return HWY_LIKELY(is_relu_) ? activation_.Value(Gate::kRelu, v)
+                                : activation_.Value(Gate::kAny, v);
   }
   HWY_INLINE V Gradient(Gate gate, V x, V bias, V dy) const {
-    return gate == Gate::kInput ? activation_.Gradient(hn::Add(x, bias), dy) : dy;
+    if (gate != Gate::kInput) return dy;
+    const V v = hn::Add(x, bias);
+    return HWY_LIKELY(is_relu_) ? activation_.Gradient(Gate::kRelu, v, dy)
+                                : activation_.Gradient(Gate::kAny, v, dy);
   }
 
  private:
-  CompactActivation<T, FBN_ACTIVATION_RELU, Gate::kRelu> activation_;
+  CalledActivation<T> activation_;
+  bool is_relu_;
 };
 
 }  // namespace fbn::cpu::HWY_NAMESPACE

@@ -11,9 +11,16 @@ template <class T, bool kWhole>
 struct Column {
   static constexpr bool kIsWhole = kWhole;
 
-  HWY_INLINE VecOf<T> Get(const void* tensor, int64_t row) const {
+  HWY_INLINE VecOf<T> Get(const void* tensor, int64_t row,
+                          size_t ahead = PrefetchBytes(false)) const {
     const T* from = static_cast<const T*>(tensor) + row * channels + first;
-    __builtin_prefetch(reinterpret_cast<const char*>(from) + PrefetchBytes(false));
+    __builtin_prefetch(reinterpret_cast<const char*>(from) + ahead);
+    return At(tensor, row);
+  }
+
+  // Without fetching ahead.
+  HWY_INLINE VecOf<T> At(const void* tensor, int64_t row) const {
+    const T* from = static_cast<const T*>(tensor) + row * channels + first;
     if (kWhole) return Load(from);
     T lanes[kLanes<T>] = {};
     std::copy_n(from, channels - first, lanes);

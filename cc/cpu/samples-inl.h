@@ -10,14 +10,19 @@
 HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
 
-template <class T>
-using GatedActivation = CompactActivation<T, FBN_ACTIVATION_SILU, Gate::kSilu>;
+// Calls function(the gate, as a constant). SiLU is the usual activation before a squeeze-excite.
+template <class Function>
+HWY_INLINE void WithSampledGate(const Problem& p, const Function& function) {
+  if (p.activation == FBN_ACTIVATION_SILU)
+    return function(std::integral_constant<Gate, Gate::kSilu>());
+  function(std::integral_constant<Gate, Gate::kAny>());
+}
 
 // What belongs to a vector of a pixel's channels.
 template <class T, bool kWhole>
 struct PixelFactors {
   HWY_INLINE VecOf<T> OfChannel(const void* values) const { return column.Of(values); }
-  HWY_INLINE VecOf<T> OfSample(const void* values) const { return column.Get(values, sample); }
+  HWY_INLINE VecOf<T> OfSample(const void* values) const { return column.At(values, sample); }
 
   Column<RealOf<T>, kWhole> column;
   int64_t sample;
@@ -42,62 +47,67 @@ HWY_INLINE PixelFactors<T, kWhole> FactorsOf(const Column<T, kWhole>& column, in
   return {{column.channels, column.first}, sample};
 }
 
-// Calls function(row, column, factors) for each vector of the span's rows.
+// Calls function(gate, row, column, factors) for each vector of the span's rows.
 template <class T, class Function>
-HWY_INLINE void ForEachSampledVector(const Problem& p, const Span& span, const Function& function) {
-  const int64_t pixels = p.outer / p.samples;
-  for (int64_t row = span.begin; row < span.end; ++row) {
-    if (p.inner > 1) {
-      const PlaneFactors<T> factors{row % p.channels, row};
-      ForEachColumn<T>(p.inner, [&](auto column) FBN_LOOP_BODY { function(row, column, factors); });
-    } else {
-      const int64_t sample = row / pixels;
-      ForEachColumn<T>(p.channels, [&](auto column) FBN_LOOP_BODY {
-        function(row, column, FactorsOf(column, sample));
-      });
+HWY_INLINE void ForEachSampledVector(const Problem& p, const Span span, const Function& function) {
+  const int64_t pixels = p.outer / p.samples, channels = p.channels, inner = p.inner;
+  WithSampledGate(p, [&](auto gate) FBN_LOOP_BODY {
+    for (int64_t row = span.begin; inner > 1 && row < span.end; ++row) {
+      const PlaneFactors<T> factors{row % channels, row};
+      ForEachColumn<T>(inner,
+                       [&](auto column) FBN_LOOP_BODY { function(gate, row, column, factors); });
     }
-  }
+    for (int64_t row = span.begin, sample = row / pixels; inner == 1 && row < span.end; ++sample) {
+      for (const int64_t end = std::min(span.end, (sample + 1) * pixels); row < end; ++row) {
+        ForEachColumn<T>(channels, [&](auto column) FBN_LOOP_BODY {
+          function(gate, row, column, FactorsOf(column, sample));
+        });
+      }
+    }
+  });
   if (span.around_cache) hwy::FlushStream();
 }
 
+// Arguments are copied, or every vector store would make the compiler load them again.
 template <class T>
 void ApplyGate(const Problem& p, const ForwardArgs& given, const Coefficients& channels,
                const Span& span) {
-  const GatedActivation<T> activation(ActivationOf(p));
-  // Copies, or every vector store would make the compiler load them again.
+  const CalledActivation<T> activation(ActivationOf(p));
   const ForwardArgs args = given;
   const Coefficients k = channels;
-  ForEachSampledVector<T>(p, span, [&](int64_t row, auto column, auto at) FBN_LOOP_BODY {
+  const bool around_cache = span.around_cache;
+  ForEachSampledVector<T>(p, span, [&](auto gate, int64_t row, auto column, auto at) FBN_LOOP_BODY {
     const auto centered = hn::Sub(column.Get(args.x, row), at.OfChannel(k.mean));
     const auto v = hn::MulAdd(centered, at.OfChannel(k.gain), at.OfChannel(k.bias));
-    column.Put(hn::Mul(activation.Value(v), at.OfSample(args.gate)), args.y, row,
-               span.around_cache);
+    column.Put(hn::Mul(activation.Value(gate, v), at.OfSample(args.gate)), args.y, row,
+               around_cache);
   });
 }
 
 template <class T>
 void GatedInputGradient(const Problem& p, const BackwardArgs& given, const Coefficients& channels,
                         const Span& span) {
-  const GatedActivation<T> activation(ActivationOf(p));
+  const CalledActivation<T> activation(ActivationOf(p));
   const BackwardArgs args = given;
   const Coefficients k = channels;
-  const bool training = p.training;
+  const bool training = p.training, around_cache = span.around_cache;
   const auto share = hn::Set(TagOf<T>(), 1 / static_cast<RealOf<T>>(ValuesPerSample(p)));
-  ForEachSampledVector<T>(p, span, [&](int64_t row, auto column, auto at) FBN_LOOP_BODY {
+  ForEachSampledVector<T>(p, span, [&](auto gate, int64_t row, auto column, auto at) FBN_LOOP_BODY {
     const auto centered = hn::Sub(column.Get(args.x, row), at.OfChannel(k.mean));
     const auto gain = at.OfChannel(k.gain);
     const auto arrived = hn::MulAdd(column.Get(args.dy, row), at.OfSample(args.gate),
                                     hn::Mul(at.OfSample(args.dmeans), share));
-    const auto g = activation.Gradient(hn::MulAdd(centered, gain, at.OfChannel(k.bias)), arrived);
+    const auto g =
+        activation.Gradient(gate, hn::MulAdd(centered, gain, at.OfChannel(k.bias)), arrived);
     const auto dx = training ? hn::MulAdd(hn::MulAdd(centered, at.OfChannel(k.slope), g), gain,
                                           at.OfChannel(k.constant))
                              : hn::Mul(g, gain);
-    column.Put(dx, args.dx, row, span.around_cache);
+    column.Put(dx, args.dx, row, around_cache);
   });
 }
 
 // Sums a few vectors in Real, and adds those sums in float64.
-template <class T>
+template <class T, Gate kGate>
 class SampleSummer {
   using V = VecOf<T>;
   using Real = RealOf<T>;
@@ -120,7 +130,7 @@ class SampleSummer {
         ForEachColumn<T>(p_.channels, left, right, [&](auto column) FBN_LOOP_BODY {
           Terms terms;
           for (int64_t row = top; row < std::min(top + kStretch, end); ++row) {
-            Add(row, column, FactorsOf(column, sample), terms);
+            Add(row, column, FactorsOf(column, sample), kStretch * p_.channels, terms);
           }
           Flush(terms, column.first - left);
         });
@@ -138,7 +148,9 @@ class SampleSummer {
     for (int64_t left = 0; left < p_.inner; left += kStretch * kLanes<T>) {
       Terms terms;
       ForEachColumn<T>(p_.inner, left, std::min(left + kStretch * kLanes<T>, p_.inner),
-                       [&](auto column) FBN_LOOP_BODY { Add(plane, column, factors, terms); });
+                       [&](auto column) FBN_LOOP_BODY {
+                         Add(plane, column, factors, kStretch * kLanes<T>, terms);
+                       });
       Flush(terms, 0);
     }
     for (int term = 0; term < kSampleTerms; ++term) {
@@ -154,18 +166,20 @@ class SampleSummer {
     V value, first, second;
   };
 
+  // It fetches the element that is `ahead`, which is in the next stretch.
   template <class AnyColumn, class Factors>
-  HWY_INLINE void Add(int64_t row, AnyColumn column, Factors at, Terms& terms) const {
+  HWY_INLINE void Add(int64_t row, AnyColumn column, Factors at, int64_t ahead,
+                      Terms& terms) const {
     const TagOf<T> d;
-    auto centered = hn::Sub(column.Get(args_.x, row), at.OfChannel(k_.mean));
-    auto dy = args_.dy ? column.Get(args_.dy, row) : hn::Set(d, 1);
+    auto centered = hn::Sub(column.Get(args_.x, row, ahead * sizeof(T)), at.OfChannel(k_.mean));
+    auto dy = args_.dy ? column.Get(args_.dy, row, ahead * sizeof(T)) : hn::Set(d, 1);
     if constexpr (!AnyColumn::kIsWhole) {
       const auto exists = hn::FirstN(d, column.channels - column.first);
       centered = hn::IfThenElseZero(exists, centered), dy = hn::IfThenElseZero(exists, dy);
     }
     const auto v = hn::MulAdd(centered, at.OfChannel(k_.gain), at.OfChannel(k_.bias));
-    const auto g = activation_.Gradient(v, dy);
-    terms.value = hn::MulAdd(dy, activation_.Value(v), terms.value);
+    const auto g = activation_.Gradient(kGate, v, dy);
+    terms.value = hn::MulAdd(dy, activation_.Value(kGate, v), terms.value);
     terms.first = hn::Add(terms.first, g);
     terms.second = hn::MulAdd(g, centered, terms.second);
   }
@@ -184,7 +198,7 @@ class SampleSummer {
   const BackwardArgs& args_;
   const Coefficients& k_;
   const SampleSums<Real>& results_;
-  GatedActivation<T> activation_;
+  CalledActivation<T> activation_;
   alignas(64) double sums_[kSampleTerms][kGroup];
 };
 
@@ -192,10 +206,12 @@ template <class T>
 void SumSamples(const Problem& p, const BackwardArgs& args, const Coefficients& k, int64_t parts,
                 double* pieces, const Span& span) {
   const SampleSums<RealOf<T>> results(p, args, parts, pieces);
-  SampleSummer<T> summer(p, args, k, results);
-  for (int64_t i = span.begin; i < span.end; ++i) {
-    p.inner > 1 ? summer.SumPlane(i) : summer.SumPixels(i / parts, i % parts);
-  }
+  WithSampledGate(p, [&](auto gate) HWY_ATTR {
+    SampleSummer<T, gate> summer(p, args, k, results);
+    for (int64_t i = span.begin; i < span.end; ++i) {
+      p.inner > 1 ? summer.SumPlane(i) : summer.SumPixels(i / parts, i % parts);
+    }
+  });
 }
 
 }  // namespace fbn::cpu::HWY_NAMESPACE

@@ -36,8 +36,9 @@ def require_tensorflow() -> None:
 
 def symbolic_inputs(model: Any) -> Any:
     """In the structure that the model takes them in, or None if it has no Input."""
-    return getattr(model, "_inputs_struct", getattr(model, "inputs", None))
+    inputs = getattr(model, "inputs", None)
+    return getattr(model, "_inputs_struct", inputs[0] if inputs and len(inputs) == 1 else inputs)
 
 
-def supports_xla(model: Any) -> bool:
-    return all(getattr(layer, "supports_jit", True) for layer in model._flatten_layers())
+def compute_dtypes(model: Any) -> set[str]:
+    return {layer.compute_dtype for layer in model._flatten_layers()}

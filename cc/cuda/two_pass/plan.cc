@@ -25,7 +25,7 @@ Tiling Slice(const Problem& p, uintptr_t alignment) {
   return SlicePlanes(p, vector, kTwoPassThreads, warps);
 }
 
-// Each part of backward leaves a Partial for the input's bias.
+// Each part of backward ends by summing the gradient of the input's bias, into a Partial.
 int64_t MostWritingParts(const Problem& p, bool backward) {
   return backward && ActivatesInput(p) ? MostParts(p) : kMostGridHeight;
 }
@@ -55,7 +55,9 @@ Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, con
   // Memory likes short blocks, which keep its accesses close together. Each has a start to pay for,
   // and in backward no second block on the multiprocessor to hide it.
   const int64_t blocks = CeilDiv<int64_t>(steps, backward ? 12 : (steps > 16 * wave ? 4 : 8));
-  return Split(t, std::min(RoundUp(blocks, wave) / t.slices, MostWritingParts(p, backward)));
+  const int64_t wanted = backward && ActivatesInput(p) ? TUNE("PW", 1) * device.multiprocessors
+                                                       : RoundUp(blocks, wave);
+  return Split(t, std::min(wanted / t.slices, MostWritingParts(p, backward)));
 }
 
 std::optional<Tiling> PlanWholeChannels(const Problem& p, uintptr_t alignment,
@@ -89,11 +91,11 @@ Tiling PlanPooled(const Problem& p, bool backward, uintptr_t alignment, const De
 }
 
 Tiling PlanSampleSums(const Problem& p, uintptr_t alignment, const Device& device) {
-  return SplitSample(p, alignment, device, TUNE("SS", 24), TUNE("SW", 32), MostSampleParts(p));
+  return SplitSample(p, alignment, device, 48, 16, MostSampleParts(p));
 }
 
 Tiling PlanGated(const Problem& p, uintptr_t alignment, const Device& device) {
-  return SplitSample(p, alignment, device, TUNE("GS", 12), TUNE("GW", 256), kMostGridHeight);
+  return SplitSample(p, alignment, device, 24, 64, kMostGridHeight);
 }
 
 }  // namespace fbn::cuda

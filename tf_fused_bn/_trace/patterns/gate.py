@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import broadcasting, plain
+from tf_fused_bn._ops import broadcasting, layout, plain
 from tf_fused_bn._trace import steps
 from tf_fused_bn._trace.chain import Chain
 from tf_fused_bn._trace.patterns import fold
@@ -66,4 +66,6 @@ def _why_not(chain: Chain, value: tf.Tensor, gate: tf.Tensor, image: list[int]) 
         return "the gate's batch size may not be the images'"
     if _tensorflow.is_under_xla() and any(value.shape[axis] is None for axis in image):
         return "XLA may pad images of unknown size"
+    if layout.axis_in_memory(chain.x, chain.channel_axes) == 1:
+        return "XLA is faster where it has the channels first"
     return chain.why_basic

@@ -1,0 +1,81 @@
+"""The variants' times and memory as a table, and what follows from them."""
+
+import dataclasses
+import math
+import statistics
+
+from tf_fused_bn._cli.variant import LEAN, PLAIN, STOCK, Variant
+
+_ROUNDS = 5
+_ROUND_SECONDS = 0.5  # At least.
+_SHORT_STEP_SECONDS = 0.015  # Between two steps of `fit`, a GPU waits for several milliseconds.
+_WORTHWHILE_MEMORY = 0.8
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    rounds: list[float]  # Seconds per step.
+    peak: int  # Bytes, or 0 if they were not counted.
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.rounds)
+
+    def is_clear_of(self, other: "Measured") -> bool:
+        return max(self.rounds) < min(other.rounds) or min(self.rounds) > max(other.rounds)
+
+
+def measure(variants: dict[str, Variant], least_steps: int, device: str) -> dict[str, Measured]:
+    """They take turns in rotating order, so that a drifting machine treats all alike."""
+    fastest = min(variant.seconds_per_step(2) for variant in variants.values())
+    steps = max(least_steps, math.ceil(_ROUND_SECONDS / fastest))
+    names, rounds = list(variants), {name: list[float]() for name in variants}
+    for _ in range(_ROUNDS):
+        for name in names:
+            rounds[name].append(variants[name].seconds_per_step(steps))
+        names.append(names.pop(0))
+    return {name: Measured(rounds[name], variants[name].peak_bytes(device)) for name in variants}
+
+
+def table(results: dict[str, Measured]) -> list[str]:
+    """Ratios are to the first."""
+    first, base = next(iter(results.items()))
+    lines = [f"{'':16}{'fit, ms':>9}{'spread':>8}{'speed':>8}{'peak, MB':>10}{'memory':>8}"]
+    for name, own in results.items():
+        spread = (max(own.rounds) - min(own.rounds)) / 2 / own.seconds
+        line = f"{name:16}{own.seconds * 1e3:9.1f}{f'±{spread:.0%}':>8}{base.seconds / own.seconds:8.2f}"
+        line += (
+            f"{own.peak / 1e6:10.0f}{own.peak / base.peak:8.2f}"
+            if base.peak
+            else f"{'-':>10}{'-':>8}"
+        )
+        is_noise = name != first and not own.is_clear_of(base)
+        lines.append(line + "  (the difference in speed is within noise)" * is_noise)
+    lines.append(f"Speed and memory are ratios to {first}. Memory is a step's, beyond the weights.")
+    if not base.peak:
+        lines.append("On this CPU, TensorFlow counts memory only with TF_ENABLE_ONEDNN_OPTS=1.")
+    return lines
+
+
+def advice(results: dict[str, Measured], policy: str, is_on_gpu: bool) -> str:
+    """What would help most."""
+    if PLAIN not in results:
+        return (
+            "enable(recompute=True), since the step does not fit in memory otherwise."
+            if LEAN in results
+            else "a smaller batch."
+        )
+    plain, lean = results[PLAIN], results.get(LEAN)
+    if is_on_gpu and plain.seconds < _SHORT_STEP_SECONDS:
+        return "a larger batch. Steps this short spend much of their time waiting for the CPU."
+    if is_on_gpu and policy == "float32":
+        return "mixed precision. Run this again with --policy=mixed_float16 to see how much."
+    if lean and 0 < lean.peak < _WORTHWHILE_MEMORY * plain.peak:
+        share = lean.peak / plain.peak
+        return (
+            f"if memory limits your batch, enable(recompute=True), which takes {share:.0%} of it."
+        )
+    stock = results.get(STOCK)
+    if stock and not (plain.seconds < stock.seconds and plain.is_clear_of(stock)):
+        return "none of our settings. The log above says what stayed apart."
+    return "enable() alone. Its other settings would add little here."

@@ -1,0 +1,119 @@
+"""One copy of the user's model, with stock or under one setting of `enable`."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fused_bn._cli import loading
+from tf_fused_bn._keras import compute_dtypes, keras
+from tf_fused_bn._trace import disable, enable
+
+STOCK, PLAIN, LEAN = "stock", "enable()", "recompute=True"
+Results = dict[str, np.ndarray[Any, Any]]
+
+
+def _floats(outputs: Any) -> list[tf.Tensor]:
+    return [tf.cast(y, tf.float32) for y in tf.nest.flatten(outputs) if y.dtype.is_floating]
+
+
+def _joined(tensors: Any) -> np.ndarray[Any, Any]:
+    found = [tf.convert_to_tensor(t) for t in tensors if t is not None]
+    return np.concatenate([[], *(np.ravel(tf.cast(t, tf.float64)) for t in found)])
+
+
+@contextlib.contextmanager
+def _whole_float32() -> Iterator[None]:
+    """By default, a GPU's float32 convolutions keep about as few digits as float16."""
+    earlier = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(earlier)
+
+
+class _Trainer(keras.Model):
+    """Gives a loss for any model, so that `fit` needs no labels."""
+
+    def __init__(self, model: Any, policy: str) -> None:
+        super().__init__(name="trainer", dtype=policy, autocast=False)
+        self.model = model
+
+    def call(self, inputs: Any, training: bool = False) -> tf.Tensor:
+        outputs = _floats(self.model(inputs, training=training))
+        return sum((tf.reduce_mean(y**2) for y in outputs), tf.zeros([1]))
+
+
+class Variant:
+    def __init__(self, name: str, request: loading.Request) -> None:
+        self._name = name
+        self._model, self._batch = loading.load(request)
+        dtypes = compute_dtypes(self._model)
+        self.policy = next(
+            (f"mixed_{d}" for d in ("float16", "bfloat16") if d in dtypes), "float32"
+        )
+        self._trainer = _Trainer(self._model, self.policy)
+        # Keras decides on XLA and on loss scaling, as it would for the user.
+        self._trainer.compile(keras.optimizers.SGD(1e-9, momentum=0.9), lambda _, loss: loss)
+        self.compiles = bool(self._trainer.jit_compile)
+        self._traced_step = tf.function(
+            self.training_step, jit_compile=self.compiles, autograph=False
+        )
+        with tf.device("CPU"):
+            batch = tf.nest.map_structure(tf.identity, self._batch)
+            self._dataset = tf.data.Dataset.from_tensors((batch, [0.0])).repeat().prefetch(2)
+
+    @contextlib.contextmanager
+    def _switched(self) -> Iterator[None]:
+        with enable(recompute=self._name == LEAN):
+            if self._name == STOCK:
+                disable()
+            yield
+
+    def training_step(self, batch: Any) -> Any:
+        """Its outputs and gradients. The log goes by this name."""
+        with tf.GradientTape() as tape:
+            outputs = _floats(self._model(batch, training=True))
+            # Small enough for float16, and unlike a plain sum not cancelled by a softmax.
+            weighted = [y * tf.random.stateless_normal(tf.shape(y), [0, 0]) / 16 for y in outputs]
+            loss = sum(map(tf.reduce_sum, weighted), tf.zeros(()))
+        return outputs, tape.gradient(loss, self._model.trainable_weights)
+
+    def results(self, nudge: float = 0, seed: int = 0) -> Results:
+        """Of one training step, which changes nothing. `nudge` moves the weights by that share."""
+        model, rng = self._model, np.random.default_rng(seed)
+        before = [(variable, np.array(variable)) for variable in model.variables]
+        for weight in model.trainable_weights if nudge else ():
+            weight.assign(
+                weight * rng.normal(1, nudge, weight.shape).astype(np.array(weight).dtype)
+            )
+        tf.random.set_seed(0)
+        with self._switched(), _whole_float32():
+            outputs, gradients = self._traced_step(self._batch)
+        moving = [w for w in model.non_trainable_weights if tf.as_dtype(w.dtype).is_floating]
+        found = {"outputs": outputs, "gradients": gradients, "statistics": moving}
+        results = {name: _joined(tensors) for name, tensors in found.items()}
+        for variable, value in before:
+            variable.assign(value)
+        return results
+
+    def seconds_per_step(self, steps: int) -> float:
+        """Of `fit`, without what it does once for each call."""
+        times: list[float] = []
+        clock = keras.callbacks.LambdaCallback(*[lambda *_: times.append(time.perf_counter())] * 2)
+        with self._switched():
+            self._trainer.fit(
+                self._dataset, steps_per_epoch=steps, callbacks=[clock], shuffle=False, verbose=0
+            )
+        return (times[1] - times[0]) / steps
+
+    def peak_bytes(self, device: str) -> int:
+        """Of a step, beyond the weights. It is 0 where TensorFlow's allocator does not count."""
+        tf.config.experimental.reset_memory_stats(device)
+        before = tf.config.experimental.get_memory_info(device)["current"]
+        self.seconds_per_step(1)
+        return int(tf.config.experimental.get_memory_info(device)["peak"] - before)
