@@ -1,8 +1,6 @@
 #include "cc/cuda/two_pass/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
-#define TUNE(name, value) (std::getenv(name) ? std::atoi(std::getenv(name)) : value)
 
 #include "cc/core/pooling.h"
 #include "cc/core/samples.h"
@@ -55,8 +53,9 @@ Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, con
   // Memory likes short blocks, which keep its accesses close together. Each has a start to pay for,
   // and in backward no second block on the multiprocessor to hide it.
   const int64_t blocks = CeilDiv<int64_t>(steps, backward ? 12 : (steps > 16 * wave ? 4 : 8));
-  const int64_t wanted = backward && ActivatesInput(p) ? TUNE("PW", 1) * device.multiprocessors
-                                                       : RoundUp(blocks, wave);
+  // Summing a bias' gradient gives each an end to pay for too. Then one each is fastest.
+  const int64_t wanted =
+      backward && ActivatesInput(p) ? device.multiprocessors : RoundUp(blocks, wave);
   return Split(t, std::min(wanted / t.slices, MostWritingParts(p, backward)));
 }
 
@@ -90,6 +89,7 @@ Tiling PlanPooled(const Problem& p, bool backward, uintptr_t alignment, const De
   return Split(t, std::min(wave / t.slices, MostWritingParts(p, backward)));
 }
 
+// On an H200, the times are flat within a few percent around these numbers.
 Tiling PlanSampleSums(const Problem& p, uintptr_t alignment, const Device& device) {
   return SplitSample(p, alignment, device, 48, 16, MostSampleParts(p));
 }
