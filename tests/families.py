@@ -6,7 +6,10 @@ TF_USE_LEGACY_KERAS=1 python -m tests.families garden   needs tf-models-official
 """
 
 import collections
+import logging.handlers
+import re
 import sys
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +17,8 @@ import tensorflow as tf
 import tf_fused_bn
 from tests.support import fusions, live_ops
 from tf_fused_bn._keras import keras
+from tf_fused_bn._trace.chain import label
+from tf_fused_bn._trace.report import LOG
 
 SIDE = 32
 TOLERANCE = 1e-6
@@ -152,6 +157,19 @@ def activations_left_apart(model, spec):
     return counts[True], counts[False]
 
 
+def other_passes(model, spec):
+    """The layers that the log names as staying apart, other than activations."""
+    handler = logging.handlers.BufferingHandler(10**6)
+    with (
+        mock.patch.object(LOG, "handlers", [handler]),
+        mock.patch.object(LOG, "isEnabledFor", bool),
+    ):
+        graph = fused(lambda x: model(x, training=True), spec).graph
+    log = "\n".join(record.getMessage() for record in handler.buffer)
+    ops = map(graph.get_operation_by_name, re.findall(r"Left (\S+) apart", log))
+    return len({label(op) for op in ops if op.type not in _ACTIVATING})
+
+
 def errors(make, name):
     """Of outputs, gradients and statistics. In float64, where no value changes sides at a kink."""
     results = []
@@ -171,9 +189,11 @@ def survey(make, name):
     return {
         "norms": sum("moving_mean" in weight.name for weight in model.weights),
         "on our op": len(kinds),
-        "activations": sum(bool(kind - {"norm", "add", "pool"}) for kind in kinds),
+        "activations": sum(bool(kind - {"norm", "add", "pool", "skip", "gate"}) for kind in kinds),
         "adds": sum("add" in kind for kind in kinds),
         "pools": sum("pool" in kind for kind in kinds),
+        "gates": sum("gate" in kind for kind in kinds),
+        "other passes": other_passes(model, spec),
         "read elsewhere": shared,
         "missed": missed,
         "error": max(errors(make, name)),

@@ -16,6 +16,8 @@ from tf_fused_bn._ops import names, operands
 from tools import locate
 
 ROOT = Path(__file__).parent.parent
+# CI leaves out some repeats of the slow tests.
+IS_BRIEF = bool(os.environ.get("FUSED_BN_TEST_BRIEF"))
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 # In the 2-norm. For 16 bits, one rounding of the result.
 TOLERANCE = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 1e-5, "float64": 1e-12}

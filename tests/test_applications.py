@@ -8,17 +8,26 @@ import tf_fused_bn
 from benchmarks import networks
 from tests import families
 from tests.models import L, fused_layers
-from tests.support import assert_close
+from tests.support import IS_BRIEF, assert_close, fusions
 from tf_fused_bn._keras import keras
 from tf_fused_bn._trace import patterns
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", families.APPLICATIONS)
+FEW = ["ResNet50", "MobileNetV3Large", "EfficientNetB0", "DenseNet121", "Xception"]
+
+
+@pytest.mark.parametrize("name", FEW if IS_BRIEF else families.APPLICATIONS)
 def test_enable_fuses_the_family_whole(name):
     row = families.survey(families.application, name)
     assert families.is_whole(row), row
+
+
+def test_the_survey_counts_gates_and_what_else_stays_apart():
+    model, step, spec = families.build(families.application, "EfficientNetB0", "float32")
+    assert fusions(families.fused(step, spec).graph).count("silu+gate") == 16
+    assert families.other_passes(model, spec) >= 9  # Each block that drops paths.
 
 
 def test_a_resnet_in_custom_layers():
@@ -35,7 +44,8 @@ def test_the_survey_notices_a_missed_activation(name, count, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["ResNet50", "ResNet50V2", "MobileNetV2", "EfficientNetB0", "DenseNet121", "InceptionV3"],
+    ["ResNet50", "MobileNetV2"]
+    + ["ResNet50V2", "EfficientNetB0", "DenseNet121", "InceptionV3"] * (not IS_BRIEF),
 )
 def test_fuse_absorbs_every_activation(name):
     """In float64, where no value falls on the other side of a kink."""

@@ -1,10 +1,8 @@
 """The tests that touch Keras, again under tf_keras and under the oldest Keras 3."""
 
-import os
-
 import pytest
 
-from tests.support import pip_installed, run_python
+from tests.support import IS_BRIEF, pip_installed, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +16,7 @@ _RUN = """
     sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", os.environ["CHOSEN"], *files]))
 """
 _SKIPPED = ["ways_to_differentiate"]
-if os.environ.get("FUSED_BN_TEST_BRIEF"):  # The longest, and most seeds. The usual Keras runs all.
+if IS_BRIEF:  # The longest, and most seeds. The usual Keras runs all.
     _SKIPPED += ["loss_curve", "new_process", "runs_in_litert"]
     _SKIPPED += ["test_fuse[1", "test_fuse[2", "test_enable[11", "test_enable[12"]
 CHOSEN = " and ".join(f"not {name}" for name in _SKIPPED)
@@ -37,7 +35,7 @@ def test_tf_keras(files):
     run_python(_RUN, "tf_keras", *files.split(), TF_USE_LEGACY_KERAS="1", CHOSEN=CHOSEN)
 
 
-@pytest.mark.parametrize("files", LAYERS)
+@pytest.mark.parametrize("files", ["layer like_stock fuse_traps"] if IS_BRIEF else LAYERS)
 def test_oldest_keras(files):
     folder = pip_installed(f"keras=={OLDEST}")
     run_python(_RUN, OLDEST, *files.split(), PYTHONPATH=str(folder), CHOSEN=CHOSEN)

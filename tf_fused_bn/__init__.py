@@ -9,7 +9,7 @@ from tf_fused_bn._ops import fused_batch_norm, inv_variance_to_variance, varianc
 from tf_fused_bn._rewrite import fuse, unfuse
 from tf_fused_bn._trace import disable, enable
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FusedBatchNormalization",

@@ -6,6 +6,15 @@ on:
   workflow_dispatch:
 
 jobs:
+  test:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make test test-slow sanitize
+
   wheel:
     runs-on: ubuntu-latest
     strategy:
@@ -26,7 +35,7 @@ jobs:
 
   publish:
     if: github.ref_type == 'tag'
-    needs: wheel
+    needs: [test, wheel]
     runs-on: ubuntu-latest
     permissions:
       contents: write

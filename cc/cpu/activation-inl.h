@@ -17,6 +17,11 @@ constexpr bool MayHaveSideInput(Gate gate) {
   return gate == Gate::kNone || gate == Gate::kMask || gate == Gate::kInput || gate == Gate::kAny;
 }
 
+// To keep the build short, the rarer gates share kAny's loop where speed is beside the point: in
+// float64, and on the fallback for processors that TensorFlow itself does not run on.
+template <class T, Gate kGate>
+inline constexpr Gate kOwnLoop = sizeof(T) < 8 && HWY_TARGET != HWY_SSE2 ? kGate : Gate::kAny;
+
 constexpr Gate GateOf(const Problem& p) {
   if (ActivatesInput(p)) return Gate::kInput;
   if (DropsPadding(p)) return Gate::kAny;
@@ -31,7 +36,7 @@ constexpr Gate GateOf(const Problem& p) {
 }
 
 // Calls function(the gate, as a constant).
-template <class Function>
+template <class T, class Function>
 HWY_INLINE void WithGate(Gate gate, const Function& function) {
   switch (gate) {
     case Gate::kNone:
@@ -39,13 +44,13 @@ HWY_INLINE void WithGate(Gate gate, const Function& function) {
     case Gate::kRelu:
       return function(std::integral_constant<Gate, Gate::kRelu>());
     case Gate::kRelu6:
-      return function(std::integral_constant<Gate, Gate::kRelu6>());
+      return function(std::integral_constant<Gate, kOwnLoop<T, Gate::kRelu6>>());
     case Gate::kLeakyRelu:
-      return function(std::integral_constant<Gate, Gate::kLeakyRelu>());
+      return function(std::integral_constant<Gate, kOwnLoop<T, Gate::kLeakyRelu>>());
     case Gate::kSilu:
-      return function(std::integral_constant<Gate, Gate::kSilu>());
+      return function(std::integral_constant<Gate, kOwnLoop<T, Gate::kSilu>>());
     case Gate::kHardSilu:
-      return function(std::integral_constant<Gate, Gate::kHardSilu>());
+      return function(std::integral_constant<Gate, kOwnLoop<T, Gate::kHardSilu>>());
     case Gate::kMask:
       return function(std::integral_constant<Gate, Gate::kMask>());
     case Gate::kInput:

@@ -99,8 +99,9 @@ void Normalize(const Problem& p, const ForwardArgs& args, const Coefficients& k,
   // Inference keeps no mask, but that loop serves it too.
   const bool is_relu_of_sum = AddsBefore(p) && p.activation == FBN_ACTIVATION_RELU;
   WithChannels<T>(p, [&](const auto& make_channels) HWY_ATTR {
-    WithGate(is_relu_of_sum ? Gate::kMask : GateOf(p),
-             [&](auto gate) HWY_ATTR { NormalizeSpan<T, gate>(p, args, k, span, make_channels); });
+    WithGate<T>(is_relu_of_sum ? Gate::kMask : GateOf(p), [&](auto gate) HWY_ATTR {
+      NormalizeSpan<T, gate>(p, args, k, span, make_channels);
+    });
   });
 }
 
@@ -108,7 +109,7 @@ template <class T>
 void InputGradient(const Problem& p, const BackwardArgs& args, const Coefficients& k,
                    const Span& span) {
   WithChannels<T>(p, [&](const auto& make_channels) HWY_ATTR {
-    WithGate(GateOf(p), [&](auto gate) HWY_ATTR {
+    WithGate<T>(GateOf(p), [&](auto gate) HWY_ATTR {
       InputGradientSpan<T, gate>(p, args, k, span, make_channels);
     });
   });

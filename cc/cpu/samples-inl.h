@@ -11,10 +11,10 @@ HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
 
 // Calls function(the gate, as a constant). SiLU is the usual activation before a squeeze-excite.
-template <class Function>
+template <class T, class Function>
 HWY_INLINE void WithSampledGate(const Problem& p, const Function& function) {
   if (p.activation == FBN_ACTIVATION_SILU)
-    return function(std::integral_constant<Gate, Gate::kSilu>());
+    return function(std::integral_constant<Gate, kOwnLoop<T, Gate::kSilu>>());
   function(std::integral_constant<Gate, Gate::kAny>());
 }
 
@@ -51,7 +51,7 @@ HWY_INLINE PixelFactors<T, kWhole> FactorsOf(const Column<T, kWhole>& column, in
 template <class T, class Function>
 HWY_INLINE void ForEachSampledVector(const Problem& p, const Span span, const Function& function) {
   const int64_t pixels = p.outer / p.samples, channels = p.channels, inner = p.inner;
-  WithSampledGate(p, [&](auto gate) FBN_LOOP_BODY {
+  WithSampledGate<T>(p, [&](auto gate) FBN_LOOP_BODY {
     for (int64_t row = span.begin; inner > 1 && row < span.end; ++row) {
       const PlaneFactors<T> factors{row % channels, row};
       ForEachColumn<T>(inner,
@@ -206,7 +206,7 @@ template <class T>
 void SumSamples(const Problem& p, const BackwardArgs& args, const Coefficients& k, int64_t parts,
                 double* pieces, const Span& span) {
   const SampleSums<RealOf<T>> results(p, args, parts, pieces);
-  WithSampledGate(p, [&](auto gate) HWY_ATTR {
+  WithSampledGate<T>(p, [&](auto gate) HWY_ATTR {
     SampleSummer<T, gate> summer(p, args, k, results);
     for (int64_t i = span.begin; i < span.end; ++i) {
       p.inner > 1 ? summer.SumPlane(i) : summer.SumPixels(i / parts, i % parts);

@@ -230,7 +230,7 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
   TileReader<T, kManyStreams> dy(p, args.dy, matrix);
   TileReader<T, kManyStreams> side(p, args.side_input, matrix);
   TileMask mask(p, args.reserve, matrix);
-  WithGate(GateOf(p), [&](auto gate) HWY_ATTR {
+  WithGate<T>(GateOf(p), [&](auto gate) HWY_ATTR {
     Lookahead<T> lookahead(matrix);
     const bool adds = gate == Gate::kAny && RereadsSideInput(p);
     const bool drops = (gate == Gate::kAny || gate == Gate::kInput) && DropsPadding(p);

@@ -40,9 +40,9 @@ std::vector<Target> SupportedTargets() {
   const bool is_xeon = avx512 && __builtin_cpu_is("intel");
   std::vector<Target> targets;
   if (avx512) targets.push_back({"avx512", &N_AVX3::GetKernels, is_xeon});
-  if (avx2) targets.push_back({"avx2", &N_AVX2::GetKernels, is_xeon});
-  if (sse4) targets.push_back({"sse4", &N_SSE4::GetKernels, is_xeon});
-  targets.push_back({"sse2", &N_SSE2::GetKernels, is_xeon});
+  if (avx2) targets.push_back({"avx2", &N_AVX2::GetKernels, false});
+  if (sse4) targets.push_back({"sse4", &N_SSE4::GetKernels, false});
+  targets.push_back({"sse2", &N_SSE2::GetKernels, false});
   return targets;
 }
 
