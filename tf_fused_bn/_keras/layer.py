@@ -64,6 +64,10 @@ class FusedBatchNormalization(copies.SharesFrozenState, StockBatchNormalization)
         bessel: Whether the moving variance takes the batch's times `M / max(M - 1, 1)`. None does
             as the stock layer: never in Keras 3, and in tf_keras where it uses its fused op.
         backend: "auto", "cpu", "cuda" or "cudnn". "cudnn" does not run under XLA.
+
+    Example:
+        norm = tf_fused_bn.FusedBatchNormalization(activation="relu")
+        y = norm([convolution(x), x])  # relu(BatchNormalization(convolution(x)) + x)
     """
 
     add_after_activation = Extras.add_after_activation  # Which pickles of release 0.1 lack.

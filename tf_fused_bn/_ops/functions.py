@@ -80,6 +80,9 @@ def fused_batch_norm(
     Returns:
         y, the running mean and the running variance. The last two have no gradient. Inference
         returns them as given, and so does training for an empty batch or a non-finite channel.
+
+    Example:
+        y, mean, variance = fused_batch_norm(x, scale, offset, side_input=shortcut, activation="relu")
     """
     options = Options(
         epsilon=epsilon,
@@ -198,14 +201,31 @@ def _conversion_inputs(name: str, values: TensorLike, epsilon: Any) -> tuple[tf.
 
 
 def variance_to_inv_variance(variance: TensorLike, epsilon: TensorLike) -> tf.Tensor:
-    """Returns `1 / sqrt(variance + epsilon)`, which cuDNN calls the inverse variance."""
+    """Returns `1 / sqrt(variance + epsilon)`, which cuDNN calls the inverse variance.
+
+    Args:
+        variance: A float32 or float64 tensor of any shape.
+        epsilon: A scalar of at least 0.
+
+    Example:
+        variance_to_inv_variance([3.0], epsilon=1)  # [0.5]
+    """
     return raw_ops.variance_to_inv_variance(*_conversion_inputs("variance", variance, epsilon))
 
 
 def inv_variance_to_variance(
     inv_variance: TensorLike, epsilon: TensorLike, sample_size: TensorLike
 ) -> tf.Tensor:
-    """Returns `max(0, 1 / inv_variance**2 - epsilon) * M / max(M - 1, 1)` for M = sample_size."""
+    """Returns `max(0, 1 / inv_variance**2 - epsilon) * M / max(M - 1, 1)` for M = sample_size.
+
+    Args:
+        inv_variance: A float32 or float64 tensor of any shape.
+        epsilon: The scalar that it was computed with.
+        sample_size: The number of values behind each variance, as an integer scalar.
+
+    Example:
+        inv_variance_to_variance([0.5], epsilon=1, sample_size=4)  # [4.0]
+    """
     inputs = _conversion_inputs("inv_variance", inv_variance, epsilon)
     if not tf.is_tensor(sample_size):
         arguments.number("sample_size", sample_size, 0, 2**63 - 1)

@@ -41,6 +41,10 @@ def fuse(model: Any, keep: Iterable[str] = ()) -> Any:
         model: A built tf.keras model.
         keep: Names of layers whose own output must survive, such as a batch norm that is read
             before its activation.
+
+    Example:
+        fast = tf_fused_bn.fuse(model, keep=["conv5_block3_3_bn"])
+        fast.fit(images, labels)
     """
     check_model(model)
     fusion = Fusion(model, [keep] if isinstance(keep, str) else list(keep or ()))

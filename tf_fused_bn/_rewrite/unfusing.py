@@ -24,6 +24,12 @@ def unfuse(model: Any) -> Any:
     """Returns `model` in stock layers and ops, for runtimes that lack ours.
 
     The result shares its variables and its other layers with `model`.
+
+    Args:
+        model: A built tf.keras model that holds `FusedBatchNormalization` layers.
+
+    Example:
+        tf_fused_bn.unfuse(model).export("served/1")
     """
     check_model(model)
     return _Unfusion(model).run(model)

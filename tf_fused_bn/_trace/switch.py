@@ -94,7 +94,12 @@ def enable(*, recompute: bool = False) -> _Enabled:
 
 @tf.autograph.experimental.do_not_convert
 def disable() -> None:
-    """Undoes `enable`. Functions that were traced meanwhile stay fused, and still export as stock."""
+    """Undoes `enable`. Functions that were traced meanwhile stay fused, and still export as stock.
+
+    Example:
+        tf_fused_bn.disable()
+        model.compile("adam", "mse")  # So that it is traced again, with stock batch norms.
+    """
     with _lock:
         IS_ON.clear()
         RECOMPUTES.clear()
