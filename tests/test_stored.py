@@ -10,11 +10,11 @@ from tensorflow.core.framework import op_def_pb2
 from tensorflow.python.framework import op_def_registry
 
 import tf_fused_bn
-from tests.support import ROOT, assert_close
+from tests.support import ROOT, assert_close, live_ops
 
 STORED = ROOT / "tests/stored"
-pytestmark = pytest.mark.parametrize("release", ["0.1", "0.2"])
-PICKLES = {"0.1": STORED / "0.1-pickles", "0.2": STORED / "0.2"}
+each_release = pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
+PICKLES = {"0.1": STORED / "0.1-pickles", "0.2": STORED / "0.2", "0.3": STORED / "0.3"}
 
 
 @pytest.fixture
@@ -22,11 +22,13 @@ def results(release):
     return np.load(STORED / release / "results.npz")
 
 
+@each_release
 def test_saved_model(release, results):
     loaded = tf.saved_model.load(str(STORED / release / "saved_model"))
     assert_close(loaded.serve(tf.constant(results["x"])), results["y"], 1e-5)
 
 
+@each_release
 def test_keras_file_and_checkpoint(release, results):
     model, x = tf.keras.models.load_model(STORED / release / "model.keras"), results["x"]
     assert_close(model(x), results["y"], 1e-5)
@@ -38,6 +40,7 @@ def test_keras_file_and_checkpoint(release, results):
     assert_close(model(x), results["y"], 1e-5)
 
 
+@each_release
 def test_pickles(release, results):
     model = pickle.loads((PICKLES[release] / "model.pickle").read_bytes())
     assert_close(model(results["x"]), results["y"], 1e-5)
@@ -45,6 +48,7 @@ def test_pickles(release, results):
     assert names and names == {name: getattr(tf_fused_bn, name) for name in names}
 
 
+@each_release
 def test_ops_only_gain_attributes_with_defaults(release):
     text = (STORED / release / "ops.pbtxt").read_text()
     for old in text_format.Parse(text, op_def_pb2.OpList()).op:
@@ -52,3 +56,13 @@ def test_ops_only_gain_attributes_with_defaults(release):
         assert (new.input_arg, new.output_arg) == (old.input_arg, old.output_arg)
         assert all(attribute in new.attr for attribute in old.attr)
         assert all(a in old.attr or a.HasField("default_value") for a in new.attr)
+
+
+@pytest.mark.parametrize("release", ["0.3"])
+def test_a_training_step_that_recomputes(release, results):
+    """It was traced under enable(recompute=True), with our layers and one stock norm."""
+    loaded = tf.saved_model.load(str(STORED / release / "training_step"))
+    ours = [op for op in live_ops(loaded.step.graph) if op.type.startswith("FusedBatchNormEx")]
+    assert "FusedBatchNormExReplay" in {op.type for op in ours}
+    assert not any(op.get_attr("replaces_stock") for op in ours)
+    assert_close(loaded.step(tf.constant(results["x"])), results["gradients"], 1e-4)
