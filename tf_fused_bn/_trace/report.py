@@ -30,21 +30,23 @@ def _layer(norm: tf.Operation) -> int:
     return id(value if value.dtype == tf.resource else norm)
 
 
+def _summary(name: str, chains: list[Chain], left_stock: int) -> str:
+    kind_by_layer = {_layer(chain.norm): _kind(chain) for chain in reversed(chains)}
+    kinds = collections.Counter(sorted(kind_by_layer.values()))
+    counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+    fused = f"{name}: fused {kinds.total()} of {kinds.total() + left_stock} batch norms"
+    return f"{fused}: {counts}." if counts else f"{fused}."
+
+
 def log(graph: Any, chains: list[Chain], accounted: Collection[tf.Operation]) -> None:
     """`accounted` are the ops that are fused, or belong to backward."""
     noted = notes.of(graph)
     noted.is_logged = True
     if not LOG.isEnabledFor(logging.INFO):
         return
-    kinds = collections.Counter({_layer(c.norm): _kind(c) for c in reversed(chains)}.values())
-    counts = ", ".join(
-        f"{n} {kind}" for kind, n in sorted(kinds.items(), key=lambda pair: (-pair[1], pair[0]))
+    lines = (
+        [_summary(graph.name, chains, len(noted.left_stock))] if chains or noted.left_stock else []
     )
-    fused, total = kinds.total(), kinds.total() + len(noted.left_stock)
-    summary = f"{graph.name}: fused {fused} of {total} batch norms" + (
-        f": {counts}." if counts else "."
-    )
-    lines = [summary] if total else []
     lines += [f"Left {norm} stock: {reason}." for norm, reason in noted.left_stock.items()]
     lines += [
         f"{graph.name}: left the norms in {call.name} stock: it is a function that was loaded from "
