@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tf_fused_bn
@@ -18,6 +19,7 @@ from tools import locate
 ROOT = Path(__file__).parent.parent
 # CI leaves out some repeats of the slow tests.
 IS_BRIEF = bool(os.environ.get("FUSED_BN_TEST_BRIEF"))
+unless_brief = pytest.mark.skipif(IS_BRIEF, reason="FUSED_BN_TEST_BRIEF is set")
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 # In the 2-norm. For 16 bits, one rounding of the result.
 TOLERANCE = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 1e-5, "float64": 1e-12}

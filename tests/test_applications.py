@@ -15,7 +15,7 @@ from tf_fused_bn._trace import patterns
 pytestmark = pytest.mark.slow
 
 
-FEW = ["ResNet50", "MobileNetV3Large", "EfficientNetB0", "DenseNet121", "Xception"]
+FEW = ["ResNet50", "MobileNetV3Large", "EfficientNetB0"]
 
 
 @pytest.mark.parametrize("name", FEW if IS_BRIEF else families.APPLICATIONS)

@@ -16,9 +16,8 @@ _RUN = """
     sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", os.environ["CHOSEN"], *files]))
 """
 _SKIPPED = ["ways_to_differentiate"]
-if IS_BRIEF:  # The longest, and most seeds. The usual Keras runs all.
-    _SKIPPED += ["loss_curve", "new_process", "runs_in_litert"]
-    _SKIPPED += ["test_fuse[1", "test_fuse[2", "test_enable[11", "test_enable[12"]
+if IS_BRIEF:  # The longest. The usual Keras runs them.
+    _SKIPPED += ["loss_curve"]
 CHOSEN = " and ".join(f"not {name}" for name in _SKIPPED)
 LAYERS = ["layer like_stock enable", "fuse fuse_traps differential"]
 PASS = [
@@ -30,12 +29,12 @@ PASS = [
 ]
 
 
-@pytest.mark.parametrize("files", LAYERS + PASS)
+@pytest.mark.parametrize("files", [LAYERS[0], PASS[0], PASS[2]] if IS_BRIEF else LAYERS + PASS)
 def test_tf_keras(files):
     run_python(_RUN, "tf_keras", *files.split(), TF_USE_LEGACY_KERAS="1", CHOSEN=CHOSEN)
 
 
-@pytest.mark.parametrize("files", ["layer like_stock fuse_traps"] if IS_BRIEF else LAYERS)
+@pytest.mark.parametrize("files", ["like_stock fuse_traps"] if IS_BRIEF else LAYERS)
 def test_oldest_keras(files):
     folder = pip_installed(f"keras=={OLDEST}")
     run_python(_RUN, OLDEST, *files.split(), PYTHONPATH=str(folder), CHOSEN=CHOSEN)

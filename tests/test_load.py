@@ -7,10 +7,11 @@ import pytest
 import tensorflow as tf
 
 import tf_fused_bn
-from tests.support import run_python
+from tests.support import run_python, unless_brief
 
 
 @pytest.mark.slow
+@unless_brief
 def test_same_bits_on_any_pool_with_many_callers():
     code = """
         import concurrent.futures, hashlib, sys, tensorflow as tf

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT, numbers_after, run_module, run_python
+from tests.support import ROOT, numbers_after, run_module, run_python, unless_brief
 
 
 @pytest.mark.slow
@@ -17,12 +17,14 @@ def test_demo(tmp_path):
 
 
 @pytest.mark.slow
+@unless_brief
 def test_fine_tuning():
     _, frozen, unfrozen = numbers_after("accuracy", run_module("examples.fine_tune", "--epochs=2"))
     assert 0.5 < frozen < unfrozen
 
 
 @pytest.mark.slow
+@unless_brief
 def test_two_workers():
     first, second = numbers_after("accuracy", run_module("examples.two_workers", "--steps=80"))
     assert first == second > 0.6
