@@ -6,19 +6,17 @@ TF_USE_LEGACY_KERAS=1 python -m tests.families garden   needs tf-models-official
 """
 
 import collections
-import logging.handlers
 import re
 import sys
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 import tf_fused_bn
 from tests.support import fusions, live_ops
+from tf_fused_bn._cli import model_report
 from tf_fused_bn._keras import keras
 from tf_fused_bn._trace.chain import label
-from tf_fused_bn._trace.report import LOG
 
 SIDE = 32
 TOLERANCE = 1e-6
@@ -159,13 +157,9 @@ def activations_left_apart(model, spec):
 
 def other_passes(model, spec):
     """The layers that the log names as staying apart, other than activations."""
-    handler = logging.handlers.BufferingHandler(10**6)
-    with (
-        mock.patch.object(LOG, "handlers", [handler]),
-        mock.patch.object(LOG, "isEnabledFor", bool),
-    ):
+    with model_report._logged() as messages:
         graph = fused(lambda x: model(x, training=True), spec).graph
-    log = "\n".join(record.getMessage() for record in handler.buffer)
+    log = "\n".join(messages)
     ops = map(graph.get_operation_by_name, re.findall(r"Left (\S+) apart", log))
     return len({label(op) for op in ops if op.type not in _ACTIVATING})
 

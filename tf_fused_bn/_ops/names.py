@@ -19,10 +19,8 @@ SQUEEZE_GRADIENT = "FusedBatchNormExSqueezeGrad"
 TO_INV_VARIANCE = "VarianceToInvVariance"
 TO_VARIANCE = "InvVarianceToVariance"
 
-NORMS = (
-    FORWARD,
-    NORMALIZE,
-)  # What a layer or a function adds to a graph, and the pass starts from.
+# What a layer or a function adds to a graph, and the pass starts from.
+NORMS = (FORWARD, NORMALIZE)
 GATING = (SQUEEZE, EXCITE, EXCITE_GRADIENT, SQUEEZE_GRADIENT)
 GIVE_Y = (*NORMS, BLOCK, EXCITE)
 GIVE_DX = (BACKWARD, INPUT_GRADIENT, BLOCK_GRADIENT, SQUEEZE_GRADIENT)

@@ -40,7 +40,7 @@ def results(
     v = add_and_activate(v, inputs["side_input"], *(attributes[name] for name in names))
     found = {"y": _pool(v, attributes) if attributes["pool_window"] else v, "unpooled": v}
     if "gate" in inputs:
-        found["y"] = v * tf.cast(with_image_axes(inputs["gate"], v, attributes["axis"]), v.dtype)
+        found["y"] = v * tf.cast(_with_image_axes(inputs["gate"], v, attributes["axis"]), v.dtype)
     if with_means:
         wide = tf.cast(v, inputs["mean"].dtype)
         found["means"] = tf.reduce_mean(wide, image_axes(v, attributes["axis"]))
@@ -52,7 +52,7 @@ def image_axes(x: tf.Tensor, axes: Sequence[int]) -> list[int]:
     return [axis for axis in range(1, x.shape.rank) if axis != axes[0] % x.shape.rank]
 
 
-def with_image_axes(values: tf.Tensor, x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+def _with_image_axes(values: tf.Tensor, x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
     """From [samples, channels] to x's rank."""
     channels = x.shape[axes[0]]
     ones = image_axes(x, axes)

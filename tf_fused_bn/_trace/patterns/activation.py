@@ -1,4 +1,4 @@
-"""An activation after the norm or its add, or before the norm, known by its formula however that is spelled."""
+"""An activation on either side of the norm, known by its formula however that is spelled."""
 
 from collections.abc import Iterator
 from typing import Any
