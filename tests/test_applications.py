@@ -30,6 +30,16 @@ def test_the_survey_counts_gates_and_what_else_stays_apart():
     assert families.other_passes(model, spec) >= 9  # Each block that drops paths.
 
 
+@pytest.mark.parametrize("name", FEW[-1:] if IS_BRIEF else families.APPLICATIONS)
+def test_16_bits_fuse_what_float32_does(name):
+    """Keras spells some ops differently in them."""
+    found = []
+    for policy in ("float32", "mixed_float16", "mixed_bfloat16"):
+        _, step, spec = families.build(families.application, name, policy)
+        found.append(fusions(families.fused(step, spec).graph))
+    assert found[0] == found[1] == found[2]
+
+
 def test_a_resnet_in_custom_layers():
     row = families.survey(lambda name: networks.build(name, 32), "custom")
     assert families.is_whole(row) and (row["activations"], row["adds"], row["pools"]) == (49, 16, 1)

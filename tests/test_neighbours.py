@@ -162,6 +162,20 @@ def excite_by_hand(v):
     return gate[:, None, None, :] * v
 
 
+class MeanInAFunction(L.Layer):
+    """As Keras 3.16 takes a mean in float16."""
+
+    def call(self, v):
+        return tf.function(lambda t: tf.reduce_mean(t, (1, 2), True), jit_compile=True)(v)
+
+    def compute_output_shape(self, shape):
+        return shape[0], 1, 1, shape[3]
+
+
+def excite_through_a_function(v):
+    return L.multiply([v, L.Conv2D(4, 1, activation="sigmoid")(MeanInAFunction()(v))])
+
+
 def mobile(excite=excite_as_applications):
     return lambda x: excite(L.Activation("swish")(L.BatchNormalization()(L.Conv2D(4, 3)(x))))
 
@@ -204,10 +218,51 @@ def compare(block, function=backward, x=IMAGES, spec=ANY_BATCH, recompute=False,
 
 
 @pytest.mark.parametrize(
-    "excite", [excite_as_applications, excite_with_dense_layers, excite_by_hand]
+    "excite",
+    [excite_as_applications, excite_with_dense_layers, excite_by_hand, excite_through_a_function],
 )
 def test_spellings_of_squeeze_excite_at_any_size(excite):
     assert fusions(compare(mobile(excite), spec=tf.TensorSpec([None] * 3 + [3]))) == ["silu+gate"]
+
+
+@under_xla_too
+@pytest.mark.parametrize("dtype, tolerance", [("mixed_float16", 4e-3), ("mixed_bfloat16", 4e-2)])
+def test_the_mean_of_keras_in_16_bits(dtype, tolerance, compiles):
+    squeeze = L.GlobalAveragePooling2D(keepdims=True, dtype=dtype)
+
+    def function(bn, x, z):
+        return (v := tf.nn.silu(bn(x))) * tf.sigmoid(squeeze(v))
+
+    check(function, "silu+gate", tolerance, dtype=dtype, compiles=compiles)
+
+
+@pytest.mark.parametrize("style", random_programs.FIRST_ORDER)
+def test_each_way_to_differentiate_a_mean_in_a_function(style):
+    assert fusions(compare(mobile(excite_through_a_function), lambda m, x: backward(m, x, style)))
+
+
+def mean_without_gradient(v):
+    with tf.compat.v1.get_default_graph().gradient_override_map({"Identity": "ZerosLike"}):
+        return tf.identity(tf.reduce_mean(v, (1, 2), True))
+
+
+@pytest.mark.parametrize(
+    "inner, wanted",
+    [
+        (lambda v: tf.reduce_mean(v, (1, 2), True), "gate"),
+        (lambda v: tf.reduce_mean(v, (1, 2), True) * 2, "norm"),
+        (lambda v: tf.reduce_mean(v, (0, 1, 2), True), "norm"),
+        (lambda v: (tf.reduce_mean(v, (1, 2)), v)[1], "norm"),
+        (lambda v: tf.stop_gradient(tf.reduce_mean(v, (1, 2), True)), "norm"),
+        (mean_without_gradient, "norm"),
+    ],
+)
+def test_a_function_is_fused_only_if_it_is_a_plain_mean(inner, wanted):
+    def function(bn, x, z):
+        squeezed = tf.function(inner, autograph=False)(v := bn(x))
+        return v * tf.sigmoid(squeezed[:, :1, :1] + z[:, :1, :1])
+
+    check(function, wanted)
 
 
 def test_a_gate_that_may_have_another_batch_size_stays_apart():
@@ -251,9 +306,10 @@ def test_the_gradient_of_a_function_that_holds_the_fused_backward(form, recomput
 
 
 @pytest.mark.parametrize(
-    "form, index", [("silu+gate", 3), ("silu+gate", 4), ("gelu+norm+pool+skip", 2)]
+    "block, index",
+    [(mobile(), 3), (mobile(), 4), (mobile(excite_through_a_function), 3), (tutorial_unet, 2)],
 )
-def test_the_gradient_of_a_value_on_the_way_is_whole(form, index):
+def test_the_gradient_of_a_value_on_the_way_is_whole(block, index):
     def function(model, x):
         tapped = keras.Model(model.input, [model.output, model.layers[index].output])
         with tf.GradientTape(persistent=True) as tape:
@@ -261,7 +317,7 @@ def test_the_gradient_of_a_value_on_the_way_is_whole(form, index):
             loss = tf.sin(y)
         return [tape.gradient(loss, sources) for sources in (model.trainable_weights, inner)]
 
-    compare(BLOCKS[form], function)
+    compare(block, function)
 
 
 @pytest.mark.parametrize("maps_images", [False, True])

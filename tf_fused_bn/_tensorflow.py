@@ -158,9 +158,13 @@ def control_readers(op: tf.Operation) -> list[tf.Operation]:
     return list(op._control_outputs)
 
 
+def has_gradient_name(op: tf.Operation) -> bool:
+    return "_gradient_op_type" in op.node_def.attr
+
+
 def has_own_gradient(op: tf.Operation) -> bool:
-    """Most overrides are an attribute, and the others a function."""
-    return "_gradient_op_type" in op.node_def.attr or op._gradient_function is not None
+    """Most overrides are a name. The others are a function, which every call has."""
+    return has_gradient_name(op) or op._gradient_function is not None
 
 
 def custom_gradient_code(op: tf.Operation) -> Any:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import names
+from tf_fused_bn._ops import means, names
 from tf_fused_bn._ops.operands import Op
 
 # Ops whose first output has the shape of their first input, or at least its batch size.
@@ -38,9 +37,8 @@ def _sources(value: tf.Tensor, axis: int) -> list[tf.Tensor]:
         keeps = axis == 0 and rank > 2 and op.inputs[1].shape.rank == 2
     elif op.type in ("Reshape", "ExpandDims", "Squeeze", "StridedSlice"):
         keeps = axis == 0 and _keeps_samples(op)
-    elif op.type == "Mean":
-        reduced, before = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.rank
-        keeps = bool(before) and reduced is not None and axis not in np.ravel(reduced) % before
+    elif (reduced := means.reduced_axes(op)) is not None:
+        keeps = axis not in reduced
     elif op.type == "Pad":
         zeros = tf.get_static_value(op.inputs[1])
         keeps = zeros is not None and not zeros[axis].any()

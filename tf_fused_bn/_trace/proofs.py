@@ -6,14 +6,15 @@ from tf_fused_bn import _tensorflow
 from tf_fused_bn._trace.chain import Chain
 from tf_fused_bn._trace.scene import Scene
 
-_HARMLESS_ATTRIBUTES = {"_output_shapes"}
+_CALL_ATTRIBUTES = {"_XlaMustCompile", "_collective_manager_ids", "_read_only_resource_inputs"}
+_HARMLESS_ATTRIBUTES = {"_output_shapes", *_CALL_ATTRIBUTES}
 
 
 def why_unsafe(chain: Chain, scene: Scene) -> str | None:
     """For a chain that was safe without its last step."""
     step = chain.steps[-1]
     for op in (chain.norm, *step.ops):
-        if reason := why_special(op, chain.norm.device, op in step.overridden):
+        if reason := _why_special(op, chain.norm.device, op in step.overridden):
             return reason
     return why_gradient_is_lost(chain, scene) or _why_read(chain, scene)
 
@@ -39,7 +40,7 @@ def _why_read(chain: Chain, scene: Scene) -> str | None:
     return None
 
 
-def why_special(op: tf.Operation, device: str, may_override: bool = False) -> str | None:
+def _why_special(op: tf.Operation, device: str, may_override: bool) -> str | None:
     """Why another op cannot simply do this one's work."""
     if op.control_inputs or _tensorflow.control_readers(op):
         return f"{op.name} has control dependencies"

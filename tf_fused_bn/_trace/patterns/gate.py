@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import broadcasting, layout, plain
+from tf_fused_bn._ops import broadcasting, layout, means, plain
 from tf_fused_bn._trace import steps
 from tf_fused_bn._trace.chain import Chain
 from tf_fused_bn._trace.patterns import fold
@@ -31,22 +30,18 @@ def match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
                 result=product.outputs[0],
                 second=squeeze[-1].outputs[0],
                 gate=gate,
+                overridden=tuple(op for op in squeeze if op.type == "PartitionedCall"),
             )
 
 
 def _squeezes(value: tf.Tensor, image: list[int]) -> Iterator[tuple[tf.Operation, ...]]:
-    """The ops up to each mean over the image. Keras 3 takes it in float32."""
+    """The ops up to each mean over the image. Keras 3 may take it in float32."""
     for reader in value.consumers():
-        if _is_mean(reader, image):
+        if means.reduced_axes(reader) == image:
             yield (reader,)
         elif reader.type == "Cast" and reader.outputs[0].dtype == tf.float32:
-            means = [op for op in reader.outputs[0].consumers() if _is_mean(op, image)]
-            yield from ((reader, mean) for mean in means if value.dtype.size <= 4)
-
-
-def _is_mean(op: tf.Operation, image: list[int]) -> bool:
-    axes = tf.get_static_value(op.inputs[1]) if op.type == "Mean" else None
-    return axes is not None and sorted(np.ravel(axes) % (len(image) + 2)) == image
+            found = [op for op in reader.outputs[0].consumers() if means.reduced_axes(op) == image]
+            yield from ((reader, mean) for mean in found if value.dtype.size <= 4)
 
 
 def _products(value: tf.Tensor, image: list[int]) -> Iterator[tuple[tf.Operation, tf.Tensor]]:
