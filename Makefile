@@ -7,6 +7,8 @@ export FUSED_BN_CUDA_ARCHS ?= local
 
 .PHONY: demo test test-slow build lint format sanitize neon wheel
 
+# Most of the build is GPU code, which a first look on a machine with no GPU need not wait for.
+demo: export FUSED_BN_CPU_ONLY ?= $(if $(shell command -v nvidia-smi),0,1)
 demo: build
 	$(RUN) examples.demo
 

@@ -7,6 +7,7 @@
 #include "cc/core/environment.h"
 #include "cc/core/pooling.h"
 #include "cc/core/samples.h"
+#include "cc/core/workspace.h"
 #include "cc/cpu/parallel.h"
 #include "cc/cpu/summers.h"
 
@@ -33,9 +34,7 @@ class Call {
         whole_(p, many_streams_),
         of_winners_(winners_, many_streams_),
         arena_(on.workspace) {
-    const int64_t parts = p.keeps_unpooled ? whole_.parts() + of_winners_.parts()
-                                           : std::max(whole_.parts(), of_winners_.parts());
-    partials_ = arena_.Take<double>(std::max(parts * 3 * p.channels, SamplePieceValues(p)));
+    partials_ = arena_.Take<double>(PartialValues(p, whole_.parts(), of_winners_.parts()));
     for (void** values : Members(k_)) *values = arena_.Take<Real>(p.channels + kMostLanes);
   }
 

@@ -6,6 +6,7 @@
 #include "cc/core/channel.h"
 #include "cc/core/pooling.h"
 #include "cc/core/samples.h"
+#include "cc/core/workspace.h"
 #include "cc/cuda/common/coefficients.h"
 #include "cc/cuda/device.h"
 #include "cc/cuda/ring/launch.h"
@@ -21,9 +22,7 @@ namespace {
 struct Workspace {
   Workspace(const Problem& p, void* base) {
     Arena arena(base);
-    const int64_t whole = MostParts(p), of_winners = MostParts(WinnersProblem(p));
-    const int64_t parts = p.keeps_unpooled ? whole + of_winners : std::max(whole, of_winners);
-    partials = arena.Take<double>(std::max(parts * 3 * p.channels, SamplePieceValues(p)));
+    partials = arena.Take<double>(PartialValues(p, MostParts(p), MostParts(WinnersProblem(p))));
     coefficients = arena.Take<char>(kCoefficients * VectorBytes(p));
     bytes = arena.bytes();
   }

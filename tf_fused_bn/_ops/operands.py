@@ -15,6 +15,7 @@ Operands = dict[str, Any]  # A tensor each, but a list of none or one where the 
 Op = Callable[..., Sequence[tf.Tensor]]  # With the forward op's arguments and results.
 
 _SCALARS = ("epsilon", "exponential_avg_factor", "negative_slope")
+_IMPLIED = ("T", "U", "num_side_inputs")
 
 
 @functools.cache
@@ -22,9 +23,6 @@ def _shared_attributes() -> list[str]:
     """Those that every batch-norm op has, and that its tensors do not imply."""
     definition = _tensorflow.op_definition(names.FORWARD)
     return [attribute.name for attribute in definition.attr if attribute.name not in _IMPLIED]
-
-
-_IMPLIED = ("T", "U", "num_side_inputs")
 
 
 def float64_bits(attributes: Attributes, dtype: tf.DType) -> list[int]:
@@ -89,6 +87,11 @@ def is_native(op: tf.Operation) -> bool:
 
 def absent(dtype: tf.DType) -> tf.Tensor:
     return tf.constant([], dtype)
+
+
+def with_input_bias(arguments: Operands) -> Operands:
+    """For the ops that take one, which may be absent."""
+    return arguments if "input_bias" in arguments else arguments | {"input_bias": absent(arguments["mean"].dtype)}
 
 
 def is_given(vector: tf.Tensor) -> bool:

@@ -98,9 +98,7 @@ def _our_op(chain: Chain) -> Op:
 
 
 def _block(**arguments: Any) -> Sequence[tf.Tensor]:
-    if "input_bias" not in arguments:
-        arguments["input_bias"] = operands.absent(arguments["mean"].dtype)
-    *results, unpooled = raw_ops.fused_batch_norm_ex_block(**arguments)
+    *results, unpooled = raw_ops.fused_batch_norm_ex_block(**operands.with_input_bias(arguments))
     return *results, *unpooled
 
 

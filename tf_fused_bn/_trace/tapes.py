@@ -24,10 +24,10 @@ def prepare(fusion: Fusion, tape: Any, sources: Sequence[Any]) -> None:
     fusion.asked |= {id(source) for source in sources if tf.is_symbolic_tensor(source)}
     # A tape that records this gradient may later ask for that of any value in between.
     is_final = not _tensorflow.is_any_tape_recording()
-    scene = Scene(
-        fusion.protected, _tensorflow.on_tape_alone(tape, lambda: _recorded(fusion.graph))
-    )
+    scene = Scene(fusion.protected)
     if is_final:
+        recorded = _tensorflow.on_tape_alone(tape, lambda: _recorded(fusion.graph))
+        scene = Scene(fusion.protected, recorded)
         fusion.match(scene, lambda op: id(op.outputs[0]) in scene.recorded)
 
     def update_links() -> None:

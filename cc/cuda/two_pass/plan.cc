@@ -23,9 +23,11 @@ Tiling Slice(const Problem& p, uintptr_t alignment) {
   return SlicePlanes(p, vector, kTwoPassThreads, warps);
 }
 
-// Each part of backward ends by summing the gradient of the input's bias, into a Partial.
+// Whether each part ends by summing the gradient of the input's bias, into a Partial.
+bool SumsBiasGradient(const Problem& p, bool backward) { return backward && ActivatesInput(p); }
+
 int64_t MostWritingParts(const Problem& p, bool backward) {
-  return backward && ActivatesInput(p) ? MostParts(p) : kMostGridHeight;
+  return SumsBiasGradient(p, backward) ? MostParts(p) : kMostGridHeight;
 }
 
 // Into parts of at least `least_steps`, until there are this many warps for each multiprocessor.
@@ -55,7 +57,7 @@ Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, con
   const int64_t blocks = CeilDiv<int64_t>(steps, backward ? 12 : (steps > 16 * wave ? 4 : 8));
   // Summing a bias' gradient gives each an end to pay for too. Then one each is fastest.
   const int64_t wanted =
-      backward && ActivatesInput(p) ? device.multiprocessors : RoundUp(blocks, wave);
+      SumsBiasGradient(p, backward) ? device.multiprocessors : RoundUp(blocks, wave);
   return Split(t, std::min(wanted / t.slices, MostWritingParts(p, backward)));
 }
 

@@ -127,8 +127,6 @@ def _repeat(op: tf.Operation, parents: Sequence[tf.Tensor]) -> tf.Tensor:
         return getattr(raw_ops, op.type)(**given)[0]
     given |= {"mean": saved["saved_mean"], "variance": saved["saved_inv_variance"]}
     given.pop("replica_moments", None)
-    if "input_bias" not in given:
-        given["input_bias"] = operands.absent(given["mean"].dtype)
     reserve = saved["reserve"]
     if op.get_attr("pool_window"):  # Without the pool's part: see cc/core/reserve.h.
         reserve = reserve[: tf.float64.size * tf.size(given["mean"])]
@@ -136,4 +134,4 @@ def _repeat(op: tf.Operation, parents: Sequence[tf.Tensor]) -> tf.Tensor:
     with op.graph.gradient_override_map(
         {names.REPLAY: op.type} if op.type == names.NORMALIZE else {}
     ):
-        return raw_ops.fused_batch_norm_ex_replay(**given, reserve=reserve)
+        return raw_ops.fused_batch_norm_ex_replay(**operands.with_input_bias(given), reserve=reserve)
