@@ -81,22 +81,54 @@ def test_a_strided_depthwise_convolution_pads_both_sides_alike(side, paddings):
 
 
 @pytest.mark.parametrize("scales_loss", [False, True])
-def test_gradients_are_gathered_only_for_loss_scaling(scales_loss):
+def test_small_gradients_are_gathered_and_large_ones_only_if_they_are_kept(scales_loss):
     def train(enabled):
         keras.utils.set_random_seed(0)
-        layers = [L.Dense(4), L.BatchNormalization(), L.ReLU(), L.Dense(3)]
+        layers = [L.Dense(4), L.BatchNormalization(), L.ReLU(), L.Dense(30)]
         model, optimizer = keras.Sequential([keras.Input((3,)), *layers]), keras.optimizers.SGD(0.1)
         if scales_loss:
             optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
         model.compile(optimizer, "mse")
-        step, x = tf.function(model.train_step, jit_compile=True), tf.random.normal((9, 3))
+        step = tf.function(model.train_step, jit_compile=True)
+        batch = tf.random.normal((9, 3)), tf.random.normal((9, 30))
         with tf_fused_bn.enable() if enabled else contextlib.nullcontext():
-            step((x, x))
-        return model.get_weights(), live_ops(step.get_concrete_function((x, x)).graph)
+            step(batch)
+        return model.get_weights(), live_ops(step.get_concrete_function(batch).graph)
 
     weights, ops = train(True)
-    barriers = [op for op in ops if op.type == "XlaOptimizationBarrier"]
-    assert [len(op.inputs) for op in barriers] == [2] * (scales_loss and not IS_LEGACY)
+    (barrier,) = (op for op in ops if op.type == "XlaOptimizationBarrier")
+    large = [(4, 30)] * (scales_loss and not IS_LEGACY)
+    # The last is the moving mean. The first bias' gradient is a constant.
+    assert [value.shape for value in barrier.inputs] == [(3, 4), (4,), (4,), *large, (30,), (4,)]
+    for found, wanted in zip(weights, train(False)[0], strict=True):
+        assert_close(found, wanted, 2e-5, 1)
+
+
+def test_gathering_keeps_the_order_of_updates():
+    """The second call reads the statistics and the weights that the first has changed."""
+
+    def train(enabled):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential(
+            [keras.Input((3,)), L.Dense(4), L.BatchNormalization(momentum=0.5)]
+        )
+        model.layers[0].bias.assign([1, 2, 3, 4])
+
+        @tf.function(jit_compile=True)
+        def step(x):
+            for _ in range(2):
+                with tf.GradientTape() as tape:
+                    loss = [tf.sin(model(x, training=mode)) for mode in (True, False, True)]
+                weights = model.trainable_weights
+                for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+                    weight.assign_sub(0.01 * gradient)
+
+        with tf_fused_bn.enable() if enabled else contextlib.nullcontext():
+            step(x := tf.random.normal((9, 3)))
+        return model.get_weights(), live_ops(step.get_concrete_function(x).graph)
+
+    weights, ops = train(True)
+    assert sum(op.type == "XlaOptimizationBarrier" for op in ops) == 2
     for found, wanted in zip(weights, train(False)[0], strict=True):
         assert_close(found, wanted, 2e-5, 1)
 
@@ -120,11 +152,12 @@ def test_gathered_gradients_may_follow_from_each_other():
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_nested_concatenations_are_joined_again_under_xla(compiles):
+def test_nested_concatenations_are_joined_again_under_xla(compiles, monkeypatch):
     def function(norm, x, z):
         whole = tf.concat([tf.concat([x[..., :1], z[..., :1]], 3), tf.sin(x[..., 2:])], -1)
         return tf.nn.relu(norm(whole)), whole
 
+    monkeypatch.setenv("FUSED_BN_SKIP", "launches")  # Its barrier is not the one in question.
     assert ("XlaOptimizationBarrier" in check(function, "relu", compiles=compiles)) == compiles
 
 

@@ -91,7 +91,11 @@ def absent(dtype: tf.DType) -> tf.Tensor:
 
 def with_input_bias(arguments: Operands) -> Operands:
     """For the ops that take one, which may be absent."""
-    return arguments if "input_bias" in arguments else arguments | {"input_bias": absent(arguments["mean"].dtype)}
+    return (
+        arguments
+        if "input_bias" in arguments
+        else arguments | {"input_bias": absent(arguments["mean"].dtype)}
+    )
 
 
 def is_given(vector: tf.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""What each whole-graph step gets."""
+"""What each whole-graph step gets, and which ops wait for which."""
 
 import dataclasses
 from typing import Any
@@ -15,3 +15,17 @@ class Traced:
 
     def ops(self, *types: str) -> list[tf.Operation]:
         return [op for op in self.graph.get_operations() if op.type in types]
+
+
+def predecessors(op: tf.Operation) -> set[tf.Operation]:
+    return {*(value.op for value in op.inputs), *op.control_inputs}
+
+
+def ancestors(ops: list[tf.Operation]) -> dict[tf.Operation, set[tf.Operation]]:
+    """The ops and all that they wait for, each with its predecessors."""
+    found, waiting = {}, list(ops)
+    while waiting:
+        if (op := waiting.pop()) not in found:
+            found[op] = predecessors(op)
+            waiting += found[op]
+    return found

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import names
-from tf_fused_bn._trace.whole_graph.traced import Traced
+from tf_fused_bn._trace.whole_graph.traced import Traced, ancestors
 
 _READ_SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _GIVE_PARAMETERS = ("Const", "ReadVariableOp")
@@ -26,20 +26,6 @@ def source(value: tf.Tensor) -> tf.Tensor:
 def sample_bytes(value: tf.Tensor) -> int:
     sides = (_TYPICAL_SIDE if size is None else size for size in value.shape[1:])
     return int(value.dtype.size * math.prod(sides))
-
-
-def predecessors(op: tf.Operation) -> set[tf.Operation]:
-    return {*(value.op for value in op.inputs), *op.control_inputs}
-
-
-def ancestors(ops: list[tf.Operation]) -> dict[tf.Operation, set[tf.Operation]]:
-    """The ops and all that they wait for, each with its predecessors."""
-    found, waiting = {}, list(ops)
-    while waiting:
-        if (op := waiting.pop()) not in found:
-            found[op] = predecessors(op)
-            waiting += found[op]
-    return found
 
 
 def _in_order(roots: list[tf.Operation]) -> list[tf.Operation]:

@@ -13,8 +13,9 @@ import tensorflow as tf
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import names, operands
 from tf_fused_bn._ops.library import raw_ops
-from tf_fused_bn._trace.whole_graph.recomputing.flow import Flow, ancestors, predecessors, source
+from tf_fused_bn._trace.whole_graph.recomputing.flow import Flow, source
 from tf_fused_bn._trace.whole_graph.recomputing.recipes import Plan, Recipe, concatenation_axis
+from tf_fused_bn._trace.whole_graph.traced import ancestors, predecessors
 
 # Each of these is one stage of backward. A value serves for a few, and is then made anew.
 _STAGES = (
@@ -134,4 +135,6 @@ def _repeat(op: tf.Operation, parents: Sequence[tf.Tensor]) -> tf.Tensor:
     with op.graph.gradient_override_map(
         {names.REPLAY: op.type} if op.type == names.NORMALIZE else {}
     ):
-        return raw_ops.fused_batch_norm_ex_replay(**operands.with_input_bias(given), reserve=reserve)
+        return raw_ops.fused_batch_norm_ex_replay(
+            **operands.with_input_bias(given), reserve=reserve
+        )
