@@ -40,7 +40,10 @@ def test_model_report(tmp_path):
         "--policy=mixed_bfloat16",
     )
     search = os.pathsep.join([str(tmp_path), *sys.path])
-    printed = run_module("tf_fused_bn", path, *arguments, PYTHONPATH=search)
+    # Without oneDNN, as on AMD's processors, TensorFlow cannot count the CPU's memory.
+    printed = run_module(
+        "tf_fused_bn", path, *arguments, PYTHONPATH=search, TF_ENABLE_ONEDNN_OPTS="0"
+    )
     assert "fused 1 of 1 batch norms: 1 norm + relu" in printed
     assert len(numbers_after(r"\n(?:stock|enable\(\)|recompute=True)", printed)) == 3
     assert printed.count("outputs agree") == printed.count("statistics agree") == 2

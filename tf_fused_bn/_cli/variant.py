@@ -113,7 +113,10 @@ class Variant:
 
     def peak_bytes(self, device: str) -> int:
         """Of a step, beyond the weights. It is 0 where TensorFlow's allocator does not count."""
-        tf.config.experimental.reset_memory_stats(device)
+        try:
+            tf.config.experimental.reset_memory_stats(device)
+        except ValueError:
+            return 0
         before = tf.config.experimental.get_memory_info(device)["current"]
         self.seconds_per_step(1)
         return int(tf.config.experimental.get_memory_info(device)["peak"] - before)
