@@ -60,7 +60,7 @@ def _measure_alone(worker: Connection, others: list[psutil.Process]) -> list[str
         for process in others:
             process.resume()
     base = next(iter(results.values()))
-    return [f"  {name:18}{_columns(result, base)}" for name, result in results.items()]
+    return [f"  {name:24}{_columns(result, base)}" for name, result in results.items()]
 
 
 def _columns(result: Result, base: Result) -> str:
