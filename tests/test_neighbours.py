@@ -273,6 +273,10 @@ def test_a_gate_that_may_have_another_batch_size_stays_apart():
     assert fusions(compare(L.BatchNormalization(), function)) == ["norm"]
 
 
+def test_a_gate_stays_apart_in_inference():
+    assert fusions(compare(mobile(), lambda model, x: model(x, training=False))) == ["silu"]
+
+
 def test_our_own_layer_keeps_the_op_that_stored_models_know():
     def block(x):
         return excite_as_applications(
@@ -322,15 +326,22 @@ def test_the_gradient_of_a_value_on_the_way_is_whole(block, index):
 
 @pytest.mark.parametrize("maps_images", [False, True])
 def test_a_gradient_through_vectorized_map(maps_images):
+    graphs = []
+
     def function(model, x):
         def one(factor):
-            return gated(model(x * factor if maps_images else x, training=False), factor)
+            with tf.GradientTape() as tape:  # Without a gradient, the gate would stay apart.
+                y = gated(model(x * factor if maps_images else x, training=False), factor)
+            tape.gradient(y, model.trainable_weights)
+            return y
 
         inner = tf.function(one, autograph=False)
+        graphs.append(inner.get_concrete_function(tf.TensorSpec([])).graph)
         mapped = lambda _: tf.sin(tf.vectorized_map(inner, tf.constant([1.0, 2])))  # noqa: E731
         return random_programs.backward(mapped, x, model.trainable_weights)
 
     compare(L.BatchNormalization(), function, spec=tf.TensorSpec(IMAGES.shape))
+    assert fusions(graphs[-1]) == ["gate"]
 
 
 @under_xla_too

@@ -22,7 +22,7 @@ def match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
     image = plain.image_axes(value, axes)
     for squeeze in _squeezes(value, image):
         for product, gate in _products(value, image):
-            if reason := _why_not(chain, value, gate, image):
+            if reason := _why_not(chain, scene, value, gate, image):
                 yield steps.Refusal(product, reason)
                 continue
             yield steps.Gate(
@@ -54,9 +54,13 @@ def _products(value: tf.Tensor, image: list[int]) -> Iterator[tuple[tf.Operation
                 yield op, gate
 
 
-def _why_not(chain: Chain, value: tf.Tensor, gate: tf.Tensor, image: list[int]) -> str | None:
+def _why_not(
+    chain: Chain, scene: Scene, value: tf.Tensor, gate: tf.Tensor, image: list[int]
+) -> str | None:
     if chain.adds or chain.pools:
         return "the op does not gate after an add or a pool"
+    if not scene.may_differentiate(chain.norm):
+        return "in inference, computing the activation twice costs more than storing it"
     if not broadcasting.have_one_batch_size(value, gate):
         return "the gate's batch size may not be the images'"
     if _tensorflow.is_under_xla() and any(value.shape[axis] is None for axis in image):
