@@ -1,8 +1,7 @@
 """Which batches train under a cap on GPU memory, with stock and with `enable(recompute=True)`.
 
 `python -m benchmarks.largest_batch NETWORK --stock=96,112,128 --recompute=224,256,288`
-Each batch has a process of its own, and all run at once. Leave XLA's autotuning on for the U-Net,
-whose untuned convolutions take minutes.
+Each batch has a process of its own, and all run at once.
 """
 
 import dataclasses

@@ -46,7 +46,7 @@ def _may_wait(gradient: tf.Tensor, limit: int) -> bool:
 
 def _origin(gradient: tf.Tensor) -> tf.Tensor:
     """A cast would be one more kernel."""
-    while gradient.op.type in ("Cast", "Reshape"):
+    while gradient.op.type in ("Cast", "Reshape") and gradient.op.inputs[0].dtype.is_floating:
         gradient = gradient.op.inputs[0]
     return gradient
 
