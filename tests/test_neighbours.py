@@ -242,8 +242,8 @@ def test_each_way_to_differentiate_a_mean_in_a_function(style):
 
 
 def mean_without_gradient(v):
-    with tf.compat.v1.get_default_graph().gradient_override_map({"Identity": "ZerosLike"}):
-        return tf.identity(tf.reduce_mean(v, (1, 2), True))
+    with tf.compat.v1.get_default_graph().gradient_override_map({"Mean": "ZerosLike"}):
+        return tf.reduce_mean(v, (1, 2), True)
 
 
 @pytest.mark.parametrize(

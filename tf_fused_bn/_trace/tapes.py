@@ -24,10 +24,8 @@ def prepare(fusion: Fusion, tape: Any, sources: Sequence[Any]) -> None:
     fusion.asked |= {id(source) for source in sources if tf.is_symbolic_tensor(source)}
     # A tape that records this gradient may later ask for that of any value in between.
     is_final = not _tensorflow.is_any_tape_recording()
-    scene = Scene(fusion.protected)
+    scene = Scene(fusion.protected, _recorded(fusion.graph, tape) if is_final else frozenset())
     if is_final:
-        recorded = _tensorflow.on_tape_alone(tape, lambda: _recorded(fusion.graph))
-        scene = Scene(fusion.protected, recorded)
         fusion.match(scene, lambda op: id(op.outputs[0]) in scene.recorded)
 
     def update_links() -> None:
@@ -45,9 +43,11 @@ def prepare(fusion: Fusion, tape: Any, sources: Sequence[Any]) -> None:
     _tensorflow.on_tape_alone(tape, update_links)
 
 
-def _recorded(graph: Any) -> frozenset[int]:
+def _recorded(graph: Any, tape: Any) -> frozenset[int]:
     values = (value for op in graph.get_operations() for value in op.outputs)
-    return frozenset(id(value) for value in values if _tensorflow.is_recorded([value]))
+    return _tensorflow.on_tape_alone(
+        tape, lambda: frozenset(id(value) for value in values if _tensorflow.is_recorded([value]))
+    )
 
 
 def _is_recorded_whole(chain: Chain, scene: Scene) -> bool:
