@@ -25,6 +25,7 @@ PASS = [
     "neighbours.py::test_spellings_of_squeeze_excite_at_any_size",
     "export exports_are_stock",
     "recompute.py::test_the_results_are_the_same edges.py::test_a_layer_norm_under_xla_stays_stock "
+    "recompute.py::test_no_update_waits_for_all_gradients "
     "layouts.py::test_what_is_hidden_from_grappler",
 ]
 

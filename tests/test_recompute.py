@@ -5,6 +5,7 @@ import re
 
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from tests.models import L, randomize
 from tests.support import assert_close, live_ops, run_python
@@ -304,3 +305,30 @@ def test_the_saving(mode):
     )
     plain, lean = map(int, re.findall(r"peak (\d+)", printed))
     assert 0 < lean < 0.6 * plain
+
+
+@pytest.mark.parametrize(
+    "policy, width, clipnorm",
+    [("float32", 4, None), ("float32", 1024, None), ("mixed_bfloat16", 4, 1.0)],
+)
+def test_no_update_waits_for_all_gradients(policy, width, clipnorm, monkeypatch):
+    """They would all be alive at once. A wide bias' zeros are a Fill, and a narrow one's a Const."""
+
+    def waits_for_all():
+        model = model_of(lambda x: normalized(L.Dense(width)(x)), policy)
+        model.compile(keras.optimizers.SGD(clipnorm=clipnorm), "mse")
+        with enable():
+            traced = tf.function(lambda: model.train_step((X, X[..., :1]))).get_concrete_function()
+        context.enable_run_metadata()
+        try:
+            traced()
+            graphs = [
+                f.post_optimization_graph for f in context.export_run_metadata().function_graphs
+            ]
+        finally:
+            context.disable_run_metadata()
+        return any(node.op == "IdentityN" for graph in graphs for node in graph.node)
+
+    assert not waits_for_all()
+    monkeypatch.setenv("FUSED_BN_SKIP", "updates")
+    assert waits_for_all()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tf_fused_bn._trace.whole_graph import frozen, grappler, launches, recomputing
+from tf_fused_bn._trace.whole_graph import frozen, grappler, launches, recomputing, updates
 from tf_fused_bn._trace.whole_graph.traced import Traced
 
 __all__ = ["STEPS", "Traced"]
@@ -12,5 +12,6 @@ STEPS: tuple[tuple[str, Callable[[Traced], None]], ...] = (
     ("frozen", frozen.sum_from_y),
     ("memory", recomputing.save_memory),
     ("grappler", grappler.keep_channels_last),
+    ("updates", updates.release),
     ("launches", launches.gather),
 )
