@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import names
-from tf_fused_bn._trace import builder, notes, patterns, proofs, safety, skips
+from tf_fused_bn._trace import builder, maxima, notes, patterns, proofs, safety, skips
 from tf_fused_bn._trace.builder import Replacement
 from tf_fused_bn._trace.chain import Chain, label
 from tf_fused_bn._trace.scene import Scene
@@ -95,7 +95,9 @@ class Fusion:
         graph = self.graph
         moves = [move for new in self.replacements for move in new.results + new.running_statistics]
         for old, new in moves:
-            _tensorflow.redirect(old, new)
+            for reader in old.consumers():
+                if maxima.pooled_by(reader) is not old:  # That one also reads the old pool's input.
+                    _tensorflow.replace_input(reader, old, new)
         moved = {id(old): new for old, new in moves}
         if any(id(value) in moved for value in graph.outputs):
             graph.outputs[:] = [moved.get(id(value), value) for value in graph.outputs]

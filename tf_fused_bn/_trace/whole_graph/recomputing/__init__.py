@@ -4,7 +4,8 @@
     recipes   picks the values, and the ops that make each from what is kept
     rewrite   adds those ops, and holds them back until backward needs them
 
-Every repeated op is a pure function of tensors that forward read, so the values are the same.
+Every repeated op is a pure function of tensors that forward read. The values are the same within a
+rounding, since Grappler and XLA may regroup the arithmetic.
 """
 
 from tf_fused_bn import _tensorflow

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import names, operands
+from tf_fused_bn._trace import maxima
 from tf_fused_bn._trace.scene import scalar
 from tf_fused_bn._trace.whole_graph.recomputing.flow import (
     Flow,
@@ -118,6 +119,13 @@ def _is_repeatable(value: tf.Tensor) -> bool:
     return op.type in _CHEAP and (op.type != "ConcatV2" or concatenation_axis(op) is not None)
 
 
+def _needs_same_bits(reader: tf.Operation) -> bool:
+    """A repeat may differ by a rounding, and a maximum's gradient looks for what equals it."""
+    if maxima.pooled_by(reader) is not None:
+        return not maxima.can_pool_again(reader)
+    return any(value.dtype == tf.bool for value in reader.outputs)
+
+
 class _Planner:
     def __init__(self, flow: Flow, policy: Policy) -> None:
         self._flow, self._policy = flow, policy
@@ -129,6 +137,8 @@ class _Planner:
         readers = self._flow.readers[id(value)]
         if any(self._flow.arriving_gradient(op) is None for op in readers):
             return  # There is nothing that it could wait for.
+        if any(map(_needs_same_bits, readers)):
+            return
         self._tried.clear()
         recipe = self._recipe(value, _MOST_OPS)
         if recipe and self._policy(recipe, readers):

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import names, operands
 from tf_fused_bn._ops.library import raw_ops
+from tf_fused_bn._trace import maxima
 from tf_fused_bn._trace.whole_graph.recomputing.flow import Flow, source
 from tf_fused_bn._trace.whole_graph.recomputing.recipes import Plan, Recipe, concatenation_axis
 from tf_fused_bn._trace.whole_graph.traced import ancestors, predecessors
@@ -48,12 +49,21 @@ def apply(flow: Flow, plan: Plan, keeps_order: bool) -> None:
         device = devices[op.device]
         for value in list(op.inputs) if op in readers else ():
             if recipe := plan.get(id(source(value))):
-                _tensorflow.replace_input(op, value, _made_for(op, gradients[op], recipe, device))
+                _replace(op, value, _made_for(op, gradients[op], recipe, device))
         if op in stragglers:
             device.stragglers.append(op)
         device.stage += (
             op.type in _STAGES and flow.is_data(op.outputs[0]) and _is_image(op.outputs[0])
         )
+
+
+def _replace(op: tf.Operation, old: tf.Tensor, new: tf.Tensor) -> None:
+    """The new value may differ by a rounding, so a max pool's gradient needs it pooled again."""
+    if (pooled := maxima.pooled_by(op)) is not None and op.inputs[0] is old:
+        with _tensorflow.beside(op):  # XLA's gradient does not read this, so XLA drops it.
+            again = _tensorflow.repeat(pooled.op, [new, *pooled.op.inputs[1:]])[0]
+        _tensorflow.replace_input(op, pooled, again)
+    _tensorflow.replace_input(op, old, new)
 
 
 def _stragglers(flow: Flow, readers: Collection[tf.Operation]) -> set[tf.Operation]:
