@@ -39,6 +39,7 @@ _WORKS = ("training", "frozen", "inference")
 _LEAN = ("recompute",)
 _OLDER = Row("ResNet50", policy="float32", batch=64, channels_first=True)
 _UNET = Row("unet", batch=16, side=256)
+_ON_CPU = Row("ResNet50", compiles=False, policy="float32", batch=16, side=128)
 
 GPU = [
     Row("DenseNet121", batch=64, extra_variants=_LEAN),
@@ -64,7 +65,13 @@ GPU = [
 ]
 
 CPU = [
-    Row(network, work, compiles=False, policy="float32", batch=16, keras=keras, side=128)
+    dataclasses.replace(
+        _ON_CPU,
+        network=network,
+        work=work,
+        keras=keras,
+        extra_variants=_LEAN if (work, keras) == ("training", "keras3") else (),
+    )
     for keras, network, work in itertools.product(
         ("keras3", "tf_keras"), ("ResNet50", "MobileNetV2", "EfficientNetB0"), _WORKS
     )

@@ -1,5 +1,6 @@
 """One row's model in each variant. They share a process, and so their convolution algorithms."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -16,6 +17,7 @@ from benchmarks import networks, rounds
 from benchmarks.rounds import Result
 from benchmarks.rows import Row
 from examples import run_ahead
+from tf_fused_bn._cli import memory
 
 keras = tf.keras
 Step = Callable[[], tf.Tensor]
@@ -28,16 +30,6 @@ def seconds(step: Step, count: int) -> float:
         result = step()
     result.numpy()
     return (time.perf_counter() - start) / count
-
-
-def peak_bytes(step: Step) -> int | None:
-    """On the GPU, beyond the weights and the batch."""
-    if not tf.config.list_logical_devices("GPU"):
-        return None
-    tf.config.experimental.reset_memory_stats("GPU:0")
-    before = tf.config.experimental.get_memory_info("GPU:0")["current"]
-    step().numpy()
-    return int(tf.config.experimental.get_memory_info("GPU:0")["peak"] - before)
 
 
 @contextlib.contextmanager
@@ -107,6 +99,12 @@ class Training:
 
         return lambda: step(batch)
 
+    def ops(self) -> collections.Counter[str]:
+        """How many of each type the step has."""
+        traced = tf.function(lambda: self.step(), autograph=False).get_concrete_function()
+        functions = traced.graph.as_graph_def().library.function
+        return collections.Counter(node.op for function in functions for node in function.node_def)
+
     def _fit(self, dataset: tf.data.Dataset, count: int, clock: _Clock) -> Any:
         return self._model.fit(
             dataset, steps_per_epoch=count, callbacks=[clock], shuffle=False, verbose=0
@@ -124,8 +122,12 @@ def prepare(row: Row, variants: list[str]) -> dict[str, Training]:
     names = dict.fromkeys(variant.removesuffix("+ahead") for variant in variants)
     trainings = {name: Training(row, name) for name in names}
     losses = {name: training.loss for name, training in trainings.items()}
-    if not np.allclose([*losses.values()], losses[variants[0]], _LOSS_TOLERANCE):
+    if not np.allclose([*losses.values()], next(iter(losses.values())), _LOSS_TOLERANCE):
         raise ValueError(f"The losses of {row} disagree: {losses}")
+    for name, training in trainings.items():
+        whole = name.partition("-")[0]
+        if name != whole and whole in trainings and training.ops() == trainings[whole].ops():
+            raise ValueError(f"In {row}, {name} has the ops of {whole}: it skips nothing there.")
     return trainings
 
 
@@ -143,5 +145,5 @@ def measure(trainings: dict[str, Training], variants: list[str], count: int) -> 
         rounds.measure(fits, count) if fits else {},
         rounds.measure(steps, count),
     )
-    peaks = {name: peak_bytes(training.step) for name, training in trainings.items()}
+    peaks = {name: memory.peak_bytes(functools.partial(timer, 1)) for name, timer in steps.items()}
     return {v: Result(fit_times.get(v), step_times.get(v), peaks.get(v)) for v in variants}

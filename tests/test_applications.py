@@ -5,8 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fused_bn
-from benchmarks import networks
-from tests import families
+from tests import custom_resnet, families
 from tests.models import L, fused_layers
 from tests.support import IS_BRIEF, assert_close, fusions
 from tf_fused_bn._keras import keras
@@ -41,7 +40,7 @@ def test_16_bits_fuse_what_float32_does(name):
 
 
 def test_a_resnet_in_custom_layers():
-    row = families.survey(lambda name: networks.build(name, 32), "custom")
+    row = families.survey(lambda _: custom_resnet.build(32), "custom")
     assert families.is_whole(row) and (row["activations"], row["adds"], row["pools"]) == (49, 16, 1)
 
 

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from benchmarks import training
+from benchmarks.rows import Row
 from tests.support import ROOT, numbers_after, run_module, run_python, unless_brief
 
 
@@ -58,3 +60,9 @@ def test_manual(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     run_python(f"import os, tf_fused_bn\nos.chdir({str(tmp_path)!r})\n" + "\n".join(blocks))
+
+
+def test_the_benchmark_refuses_to_skip_what_a_network_lacks():
+    row = Row("activation_first", compiles=False, policy="float32", batch=2, side=8)
+    with pytest.raises(ValueError, match="enable-gate has the ops of enable"):
+        training.prepare(row, ["enable", "enable-pool", "enable-gate"])

@@ -1,9 +1,11 @@
 """The variants' times and memory as a table, and what follows from them."""
 
 import dataclasses
+import functools
 import math
 import statistics
 
+from tf_fused_bn._cli import memory
 from tf_fused_bn._cli.variant import LEAN, PLAIN, STOCK, Variant
 
 _ROUNDS = 5
@@ -25,7 +27,7 @@ class Measured:
         return max(self.rounds) < min(other.rounds) or min(self.rounds) > max(other.rounds)
 
 
-def measure(variants: dict[str, Variant], least_steps: int, device: str) -> dict[str, Measured]:
+def measure(variants: dict[str, Variant], least_steps: int) -> dict[str, Measured]:
     """They take turns in rotating order, so that a drifting machine treats all alike."""
     fastest = min(variant.seconds_per_step(2) for variant in variants.values())
     steps = max(least_steps, math.ceil(_ROUND_SECONDS / fastest))
@@ -34,7 +36,10 @@ def measure(variants: dict[str, Variant], least_steps: int, device: str) -> dict
         for name in names:
             rounds[name].append(variants[name].seconds_per_step(steps))
         names.append(names.pop(0))
-    return {name: Measured(rounds[name], variants[name].peak_bytes(device)) for name in variants}
+    return {
+        name: Measured(rounds[name], memory.peak_bytes(functools.partial(own.seconds_per_step, 1)))
+        for name, own in variants.items()
+    }
 
 
 def table(results: dict[str, Measured]) -> list[str]:

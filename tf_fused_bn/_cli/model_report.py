@@ -96,7 +96,7 @@ def report(request: Request) -> bool:
         )
     _say("Timing...\n")
     first, is_on_gpu = next(iter(variants.values())), bool(tf.config.list_logical_devices("GPU"))
-    measured = comparison.measure(variants, request.steps, "GPU:0" if is_on_gpu else "CPU:0")
+    measured = comparison.measure(variants, request.steps)
     _say(
         f"model.fit on the {'GPU' if is_on_gpu else 'CPU'}, {'under' if first.compiles else 'without'} "
         f"XLA, in {first.policy}, at batch {request.batch_size}:"

@@ -110,13 +110,3 @@ class Variant:
                 self._dataset, steps_per_epoch=steps, callbacks=[clock], shuffle=False, verbose=0
             )
         return (times[1] - times[0]) / steps
-
-    def peak_bytes(self, device: str) -> int:
-        """Of a step, beyond the weights. It is 0 where TensorFlow's allocator does not count."""
-        try:
-            tf.config.experimental.reset_memory_stats(device)
-        except ValueError:
-            return 0
-        before = tf.config.experimental.get_memory_info(device)["current"]
-        self.seconds_per_step(1)
-        return int(tf.config.experimental.get_memory_info(device)["peak"] - before)

@@ -19,7 +19,7 @@ _CLONERS = ("keras.src.models.cloning.", "tf_keras.src.models.cloning.")
 _WEIGHT_SAVERS = tuple(
     f"{package}.src.saving.saving_lib.save_weights_only" for package in ("keras", "tf_keras")
 )
-_LIBRARIES = ("keras.", "tf_keras.", "tensorflow.", "tf_fused_bn.")
+LIBRARIES = ("keras.", "tf_keras.", "tensorflow.", "tf_fused_bn.")
 
 
 def _callers() -> Iterator[str]:
@@ -59,5 +59,5 @@ def is_user_reading(name: str) -> bool:
     callers = _callers()
     for caller in callers:
         if caller.endswith(f".{name}"):
-            return not next(callers, "").startswith(_LIBRARIES)
+            return not next(callers, "").startswith(LIBRARIES)
     return False

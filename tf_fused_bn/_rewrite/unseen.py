@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from tf_fused_bn._keras import Functional, Layer, graph, keras
+from tf_fused_bn._keras import Functional, Layer, callers, graph, keras
 from tf_fused_bn._keras.graph import Call, Graph
 
 
@@ -42,13 +42,10 @@ def _enclosed(function: Any) -> list[Any]:
     if inspect.ismethod(function):
         return [function.__self__]
     function = getattr(function, "python_function", function)  # Of a tf.function.
-    if not inspect.isfunction(function) or function.__module__.startswith(_LIBRARIES):
+    if not inspect.isfunction(function) or function.__module__.startswith(callers.LIBRARIES):
         return []
     names = inspect.getclosurevars(function)
     return [*names.nonlocals.values(), *names.globals.values(), *(function.__defaults__ or ())]
-
-
-_LIBRARIES = ("keras.", "tf_keras.", "tensorflow.", "tf_fused_bn.")
 
 
 def layers_behind_functions(holder: Layer) -> Iterator[Layer]:
