@@ -289,18 +289,21 @@ def test_a_bias_on_another_axis_stays():
     assert "BiasAdd" in types
 
 
-@pytest.mark.parametrize("name", ["relu", "linear"])
+@pytest.mark.parametrize("name", ["relu", "relu6", "elu", "linear"])
 @pytest.mark.parametrize("adds", [False, True])
-def test_a_bias_before_a_frozen_norm_does_not_keep_x(name, adds):
-    dense, norm = L.Dense(4, bias_initializer="ones"), L.BatchNormalization(trainable=False)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_frozen_norm_does_not_keep_x(name, adds, has_bias):
+    dense = L.Dense(4, use_bias=has_bias, bias_initializer="ones")
+    norm = L.BatchNormalization(trainable=False)
     norm(dense(x := tf.random.normal((9, 3))))
     norm.gamma.assign([1, -2, 3, 4])
 
     def step():
         with tf.GradientTape() as tape:
+            tape.watch(side := tf.ones((9, 4)))
             y = norm(dense(x), training=True)
-            loss = tf.sin(A.get(name)(y + tf.ones_like(y) if adds else y))
-        return tape.gradient(loss, dense.trainable_weights)
+            loss = tf.sin(getattr(tf.nn, name, tf.identity)(y + side if adds else y))
+        return tape.gradient(loss, dense.trainable_weights + [side] * adds)
 
     with tf_fused_bn.enable():
         traced = tf.function(step).get_concrete_function()

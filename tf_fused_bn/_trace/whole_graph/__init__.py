@@ -9,6 +9,7 @@ __all__ = ["STEPS", "Traced"]
 
 # In order, under their names in FUSED_BN_SKIP.
 STEPS: tuple[tuple[str, Callable[[Traced], None]], ...] = (
+    ("frozen", frozen.slope_from_y),
     ("frozen", frozen.sum_from_y),
     ("memory", recomputing.save_memory),
     ("grappler", grappler.keep_channels_last),

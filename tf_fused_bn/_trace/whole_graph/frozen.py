@@ -1,4 +1,4 @@
-"""A frozen norm after a bias needs doffset, for that bias, but no dscale. So it need not keep x."""
+"""A frozen norm needs no dscale. So where y tells the activation's slope, it need not keep x."""
 
 import tensorflow as tf
 
@@ -7,8 +7,50 @@ from tf_fused_bn._ops import library, names, operands
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._trace.whole_graph.traced import Traced
 
+# The op takes only a ReLU's slope from y. Stock takes these from it too, so we use its ops.
+_STOCK_GRADIENTS = {
+    "relu6": lambda dy, y: tf.raw_ops.Relu6Grad(gradients=dy, features=y),
+    "elu": lambda dy, y: tf.raw_ops.EluGrad(gradients=dy, outputs=y),
+}
+
+
+def slope_from_y(traced: Traced) -> None:
+    for forward in filter(_suits_stock_gradient, traced.ops(names.FORWARD)):
+        reserve = operands.by_output(forward, forward.outputs)["reserve"]
+        ops = [op for op in reserve.consumers() if op.type in (names.BACKWARD, names.GRADIENT_SUMS)]
+        if any(operands.by_output(op, op.outputs)["dscale"].consumers() for op in ops):
+            continue
+        for op in ops:
+            _take_activation_out(op, forward)
+
+
+def _suits_stock_gradient(forward: tf.Operation) -> bool:
+    given = operands.attributes(forward)
+    ends_in_activation = not (given["add_after_activation"] or given["pool_window"])
+    is_frozen_stock = given["replaces_stock"] and not given["is_training"]
+    return given["activation"] in _STOCK_GRADIENTS and ends_in_activation and is_frozen_stock
+
+
+def _take_activation_out(op: tf.Operation, forward: tf.Operation) -> None:
+    inputs, attributes = operands.inputs(op), operands.attributes(op)
+    with _tensorflow.beside(op):
+        g = _STOCK_GRADIENTS[attributes["activation"]](inputs["dy"], forward.outputs[0])
+        # With no activation, any tensor will do for x and y.
+        inputs |= {"dy": g, "x": g, "side_input": []}
+        attributes |= {"activation": "none", "has_side_input": False}
+        if op.type == names.BACKWARD:
+            inputs |= {"y": [g], "parameter_gradients": False}
+            found = {"dx": raw_ops.fused_batch_norm_grad_ex(**inputs, **attributes).dx, "dz": g}
+        else:
+            sums = raw_ops.fused_batch_norm_ex_gradient_sums(**inputs, **attributes)
+            found = {"doffset": sums.doffset}
+    old = operands.by_output(op, op.outputs)
+    for name, new in found.items():
+        _tensorflow.redirect(old[name], new)
+
 
 def sum_from_y(traced: Traced) -> None:
+    """For the gradient of a bias before the norm, which follows from doffset."""
     returned = set(map(id, traced.graph.outputs))
     for op in traced.ops(names.GRADIENT_SUMS):
         if op.get_attr("is_training"):
