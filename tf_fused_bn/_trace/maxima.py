@@ -1,7 +1,7 @@
 """A max pool's gradient reads the pool's input and its result, and may compare the two.
 
-cuDNN finds each winner that way, and so does the second order on a CPU. If the pass changes only one
-of the two, even by a rounding, the gradient is silently lost.
+On a CPU the second order finds each winner that way, and on a GPU cuDNN is given both. If the pass
+changes only one of the two, even by a rounding, the gradient can be silently lost.
 """
 
 import tensorflow as tf
