@@ -378,7 +378,7 @@ def test_an_empty_batch(form):
     assert not np.any([dscale, doffset, mean])
 
 
-@pytest.mark.parametrize("form, wanted", zip(BLOCKS, ["silu", "gelu+norm+pool+skip"], strict=True))
+@pytest.mark.parametrize("form, wanted", [("silu+gate", "silu"), ("gelu+norm+pool+skip",) * 2])
 def test_where_xla_has_channels_first(form, wanted, monkeypatch):
     monkeypatch.setattr(layout, "is_channels_first", lambda *_: True)
     graph = compare(BLOCKS[form], jit_compile=True)

@@ -232,6 +232,15 @@ def test_pooling_of_nan(training, compiles):
     np.testing.assert_allclose(found, wanted, 1e-5, 1e-5)
 
 
+def channels_first_convolution():
+    layer = L.Conv2D(4, 1, data_format="channels_first")
+    if (
+        IS_LEGACY
+    ):  # Without oneDNN a CPU has no such convolution, and only Keras 3 works around that.
+        layer.convolution_op = lambda x, kernel: tf.einsum("nihw,io->nohw", x, kernel[0, 0])
+    return layer
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
@@ -241,7 +250,7 @@ def test_pooling_of_nan(training, compiles):
         (lambda: L.DepthwiseConv2D(3, padding="same"), SHAPE, -1),
         (lambda: L.Dense(4), (9, 4), -1),
         (lambda: L.Conv1D(4, 1), (3, 5, 4), -1),
-        (lambda: L.Conv2D(4, 1, data_format="channels_first"), (3, 4, 5, 6), 1),
+        (channels_first_convolution, (3, 4, 5, 6), 1),
     ],
 )
 def test_bias(make, shape, axis, training, compiles, caplog):
