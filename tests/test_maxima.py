@@ -6,10 +6,10 @@ On a CPU, TensorFlow's max pool does that only in second order, so the first is 
 import pytest
 import tensorflow as tf
 
-from tests.models import L
 from tests.support import fusions, live_ops
+from tests.test_edges import built_norm
 from tests.test_recompute import count, with_and_without
-from tests.traced import X, compare, exact_second_order, pad, pool
+from tests.traced import compare, exact_second_order, pad, pool
 from tf_fused_bn._ops import names
 from tf_fused_bn._trace.whole_graph.traced import ancestors
 
@@ -22,10 +22,8 @@ MAXIMA = {
 }
 
 
-def built_norm():
-    norm = L.BatchNormalization(name="norm")
-    norm.build(X.shape)
-    return norm
+def named_norm():
+    return built_norm(name="norm")
 
 
 def gradient_through(maximum):
@@ -62,7 +60,7 @@ def assert_pools_match(ops):
 
 @pytest.mark.parametrize("kind", MAXIMA)
 def test_a_recomputed_value_is_pooled_again(kind):
-    ops = with_and_without(built_norm, gradient_through(MAXIMA[kind]))
+    ops = with_and_without(named_norm, gradient_through(MAXIMA[kind]))
     assert count(ops, names.REPLAY) and count(ops, kind) == 2
     assert_pools_match(ops)
 
@@ -70,7 +68,7 @@ def test_a_recomputed_value_is_pooled_again(kind):
 @exact_second_order
 @pytest.mark.parametrize("kind", ["MaxPool", "MaxPoolV2"])
 def test_second_order_through_a_recomputed_value(kind):
-    with_and_without(built_norm, penalty_gradient(gradient_through(MAXIMA[kind])))
+    with_and_without(named_norm, penalty_gradient(gradient_through(MAXIMA[kind])))
 
 
 @tf.custom_gradient
@@ -89,7 +87,7 @@ def maximum_by_hand(v):
     ],
 )
 def test_other_maxima_read_the_first_value(maximum):
-    ops = with_and_without(built_norm, gradient_through(maximum))
+    ops = with_and_without(named_norm, gradient_through(maximum))
     assert count(ops, names.REPLAY)
     for op in ops:
         if op.type in ("Equal", "GreaterEqual", "FractionalMaxPoolGrad"):

@@ -234,9 +234,8 @@ def test_pooling_of_nan(training, compiles):
 
 def channels_first_convolution():
     layer = L.Conv2D(4, 1, data_format="channels_first")
-    if (
-        IS_LEGACY
-    ):  # Without oneDNN a CPU has no such convolution, and only Keras 3 works around that.
+    # Without oneDNN a CPU has no such convolution, and only Keras 3 works around that.
+    if IS_LEGACY:
         layer.convolution_op = lambda x, kernel: tf.einsum("nihw,io->nohw", x, kernel[0, 0])
     return layer
 

@@ -12,7 +12,7 @@ from tf_fused_bn._trace.whole_graph.traced import Traced
 
 
 def release(traced: Traced) -> None:
-    if _tensorflow.is_under_xla():
+    if _tensorflow.is_under_xla() or not traced.gradients:
         return
     constants = _constant_gradients(traced)
     for op in traced.ops("IdentityN"):
