@@ -20,19 +20,27 @@ class Row:
     two_pass: bool = False
     # Tells XLA that it has only 2% of the GPU's memory, so that it recomputes what it can.
     is_short_of_memory: bool = False
+    # Lets XLA start the convolutions together with the work between them.
+    starts_at_once: bool = False
     extra_variants: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         mode = "xla" if self.compiles else "graph"
         flags = {"nchw": self.channels_first, "two_pass": self.two_pass}
-        flags["short"] = self.is_short_of_memory
+        flags |= {"short": self.is_short_of_memory, "at_once": self.starts_at_once}
         words = self.network, self.work, mode, self.keras, self.policy, f"b{self.batch}"
         return ",".join([*words, *(word for word, is_set in flags.items() if is_set)])
 
     @property
     def xla_flags(self) -> str:
-        layout = "--xla_gpu_force_conv_nchw=true" * self.channels_first
-        return f"{layout} {'--xla_gpu_memory_limit_slop_factor=2' * self.is_short_of_memory}"
+        flags = {
+            "--xla_gpu_force_conv_nchw=true": self.channels_first,
+            "--xla_gpu_memory_limit_slop_factor=2": self.is_short_of_memory,
+            "--xla_gpu_enable_command_buffer=+CONVOLUTION": self.starts_at_once,
+            # With both that flag and a folder of shared tuning, cuDNN fails.
+            "--xla_gpu_per_fusion_autotune_cache_dir=": self.starts_at_once,
+        }
+        return " ".join(flag for flag, is_set in flags.items() if is_set)
 
 
 _WORKS = ("training", "frozen", "inference")
@@ -60,6 +68,8 @@ GPU = [
     Row("ResNet50", "frozen"),
     *(Row("ResNet50", "inference", policy=p) for p in ("mixed_float16", "mixed_bfloat16")),
     Row("ResNet50", batch=32),
+    Row("ResNet50", batch=32, starts_at_once=True),
+    Row("MobileNetV2", starts_at_once=True),
     Row("ResNet50", compiles=False, extra_variants=_LEAN),
     Row("ResNet50", compiles=False, keras="tf_keras"),
 ]
