@@ -268,7 +268,8 @@ def test_subclasses(caplog):
 
 
 def test_what_the_op_does_not_take_runs_the_stock_code():
-    compare(gradients, None, lambda: Unit(L.BatchNormalization(epsilon=-1e-6)))
+    with tf.device("CPU"):  # On a GPU, tf_keras gives this epsilon to cuDNN, which refuses it.
+        compare(gradients, None, lambda: Unit(L.BatchNormalization(epsilon=-1e-6)))
     if hasattr(L.BatchNormalization(), "renorm"):
         compare(gradients, [], lambda: Unit(L.BatchNormalization(renorm=True)))
     with enable():

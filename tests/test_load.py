@@ -53,7 +53,9 @@ def test_changing_shapes_do_not_grow_memory():
 
         run(tf.constant(26_000), tf.constant(5_000))  # With the largest tensors.
         before = psutil.Process().memory_info().rss
-        assert run(tf.constant(5_000), tf.constant(50_000)) == 50_000  # Two calls each.
+        # Beside a GPU, a loop's counter runs ahead, and TensorFlow queues what it sends. So it is short.
+        for first in range(5_000, 55_000, 5_000):
+            assert run(tf.constant(first), tf.constant(5_000)) == 5_000  # Two calls each.
         megabytes = (psutil.Process().memory_info().rss - before) / 2**20
         assert megabytes < 5, megabytes
     """)
