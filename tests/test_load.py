@@ -53,7 +53,7 @@ def test_changing_shapes_do_not_grow_memory():
 
         run(tf.constant(26_000), tf.constant(5_000))  # With the largest tensors.
         before = psutil.Process().memory_info().rss
-        # Beside a GPU, a loop's counter runs ahead, and TensorFlow queues what it sends. So it is short.
+        # Short loops: with a GPU the counter runs ahead, and TensorFlow queues all that it sends.
         for first in range(5_000, 55_000, 5_000):
             assert run(tf.constant(first), tf.constant(5_000)) == 5_000  # Two calls each.
         megabytes = (psutil.Process().memory_info().rss - before) / 2**20
