@@ -206,6 +206,11 @@ def run_python(code, *arguments, **environment):
     return done.stdout + done.stderr
 
 
+def path_starting_with(folder):
+    """A PYTHONPATH that also finds all that this process does."""
+    return os.pathsep.join([str(folder), *sys.path])
+
+
 def pip_installed(requirement):
     """A folder that holds this package alone."""
     folder = locate.cache_directory() / requirement.replace("==", "-")

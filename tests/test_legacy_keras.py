@@ -1,10 +1,8 @@
 """The tests that touch Keras, again under tf_keras and under the oldest Keras 3."""
 
-import os
-
 import pytest
 
-from tests.support import IS_BRIEF, pip_installed, run_python
+from tests.support import IS_BRIEF, path_starting_with, pip_installed, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -39,5 +37,5 @@ def test_tf_keras(files):
 
 @pytest.mark.parametrize("files", ["like_stock fuse_traps"] if IS_BRIEF else LAYERS)
 def test_oldest_keras(files):
-    folders = str(pip_installed(f"keras=={OLDEST}")), os.environ.get("PYTHONPATH", "")
-    run_python(_RUN, OLDEST, *files.split(), PYTHONPATH=os.pathsep.join(folders), CHOSEN=CHOSEN)
+    search = path_starting_with(pip_installed(f"keras=={OLDEST}"))
+    run_python(_RUN, OLDEST, *files.split(), PYTHONPATH=search, CHOSEN=CHOSEN)

@@ -1,14 +1,12 @@
 """`python -m tf_fused_bn model.keras`."""
 
 import contextlib
-import os
-import sys
 
 import numpy as np
 import pytest
 
 from tests.models import L, residual_network
-from tests.support import numbers_after, run_module, run_python
+from tests.support import numbers_after, path_starting_with, run_module, run_python
 from tf_fused_bn._cli import agreement, comparison, loading, model_report
 from tf_fused_bn._cli.comparison import Measured
 from tf_fused_bn._cli.variant import LEAN, PLAIN, STOCK, Variant
@@ -23,6 +21,7 @@ def test_model_report(tmp_path):
         "@keras.saving.register_keras_serializable()\n"
         "class Norm(keras.layers.BatchNormalization): pass\n"
     )
+    search = path_starting_with(tmp_path)
     run_python(
         """
         import sys, keras, my_layers
@@ -30,7 +29,7 @@ def test_model_report(tmp_path):
         keras.Sequential(layers).save(sys.argv[1])
     """,
         path := tmp_path / "m.keras",
-        PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]),
+        PYTHONPATH=search,
     )
     arguments = (
         "--steps=2",
@@ -39,7 +38,6 @@ def test_model_report(tmp_path):
         "--batch_size=3",
         "--policy=mixed_bfloat16",
     )
-    search = os.pathsep.join([str(tmp_path), *sys.path])
     # Without oneDNN, as on AMD's processors, TensorFlow cannot count the CPU's memory.
     printed = run_module(
         "tf_fused_bn", path, *arguments, PYTHONPATH=search, TF_ENABLE_ONEDNN_OPTS="0"
