@@ -92,7 +92,9 @@ def run(device: str, chosen: Sequence[Row]) -> bool:
         row, process = running.pop(worker)
         try:
             worker.recv()
-            others = [psutil.Process(other.pid) for _, other in running.values()]
+            others = [
+                psutil.Process(other.pid) for _, other in running.values() if other.is_alive()
+            ]
             print(row, *_measure_alone(worker, others), sep="\n", flush=True)
         except EOFError:
             print(f"{row}\n  failed", flush=True)

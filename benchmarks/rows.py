@@ -15,6 +15,7 @@ class Row:
     batch: int = 128
     keras: str = "keras3"
     side: int = 224
+    hides_batch: bool = False  # Its size is then unknown while tracing.
     # These two give an older GPU's graph and code path, on whatever GPU there is.
     channels_first: bool = False
     two_pass: bool = False
@@ -72,6 +73,9 @@ GPU = [
     Row("MobileNetV2", starts_at_once=True),
     Row("ResNet50", compiles=False, extra_variants=_LEAN),
     Row("ResNet50", compiles=False, keras="tf_keras"),
+    Row("ResNet50", "frozen", compiles=False),
+    Row("small_convolutions", policy="float32", batch=32, side=32),
+    Row("narrow_dense", policy="float32", batch=65536, side=4, hides_batch=True),
 ]
 
 CPU = [

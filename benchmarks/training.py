@@ -75,7 +75,10 @@ class Training:
         images = rng.integers(0, 256, (row.batch, *model.input_shape[1:]), "uint8")
         *places, classes = model.output_shape[1:]
         labels = rng.integers(0, min(classes, 256), (row.batch, *places), "uint8")
-        self._dataset = tf.data.Dataset.from_tensors((images, labels)).repeat().prefetch(2)
+        dataset = tf.data.Dataset.from_tensors((images, labels))
+        if row.hides_batch:
+            dataset = dataset.unbatch().batch(row.batch).cache()
+        self._dataset = dataset.repeat().prefetch(2)
         batch = tf.identity(images), tf.identity(labels)
         self.fits = row.work != "inference"
         with _tracing(variant):
