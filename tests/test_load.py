@@ -53,9 +53,10 @@ def test_changing_shapes_do_not_grow_memory():
 
         run(tf.constant(26_000), tf.constant(5_000))  # With the largest tensors.
         before = psutil.Process().memory_info().rss
-        # Short loops: with a GPU the counter runs ahead, and TensorFlow queues all that it sends.
+        # Short loops, since TensorFlow queues all that one device sends ahead to another.
         for first in range(5_000, 55_000, 5_000):
-            assert run(tf.constant(first), tf.constant(5_000)) == 5_000  # Two calls each.
+            # NumPy compares, since a GPU's driver takes 20 MB to compile an op that is new to it.
+            assert run(tf.constant(first), tf.constant(5_000)).numpy() == 5_000  # Two calls each.
         megabytes = (psutil.Process().memory_info().rss - before) / 2**20
         assert megabytes < 5, megabytes
     """)
