@@ -42,15 +42,25 @@ def _activation_first(side: int) -> Any:
     return model
 
 
-def _stack(side: int, is_dense: bool) -> Any:
-    """Eight blocks with so little work that starting it takes most of the step."""
-    model = keras.Sequential([keras.Input((side, side, 3)), *[layers.Flatten()] * is_dense])
+def _small_convolutions(side: int) -> Any:
+    """So little work that starting it takes most of the step."""
+    model = keras.Sequential([keras.Input((side, side, 3))])
     for _ in range(8):
-        model.add(layers.Dense(50) if is_dense else layers.Conv2D(64, 3, padding="same"))
+        model.add(layers.Conv2D(64, 3, padding="same"))
         model.add(layers.BatchNormalization())
         model.add(layers.ReLU())
-    if not is_dense:
-        model.add(layers.GlobalAveragePooling2D())
+    model.add(layers.GlobalAveragePooling2D())
+    model.add(layers.Dense(10, activation="softmax"))
+    return model
+
+
+def _narrow_dense(side: int) -> Any:
+    """Its width is not a multiple of 4."""
+    model = keras.Sequential([keras.Input((side, side, 3)), layers.Flatten()])
+    for _ in range(8):
+        model.add(layers.Dense(50))
+        model.add(layers.BatchNormalization())
+        model.add(layers.ReLU())
     model.add(layers.Dense(10, activation="softmax"))
     return model
 
@@ -63,6 +73,8 @@ def build(name: str, side: int) -> Any:
         return _unet(side, (32, 64, 128, 256, 320), True)
     if name == "activation_first":
         return _activation_first(side)
-    if name in ("small_convolutions", "narrow_dense"):
-        return _stack(side, name == "narrow_dense")
+    if name == "small_convolutions":
+        return _small_convolutions(side)
+    if name == "narrow_dense":
+        return _narrow_dense(side)
     return getattr(keras.applications, name)(weights=None, input_shape=(side, side, 3))
