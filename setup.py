@@ -43,7 +43,14 @@ def version() -> str:
 
 setup(
     version=version(),
-    install_requires=[tensorflows.requirement(), "numpy", "absl-py", "wrapt"],
+    install_requires=[
+        tensorflows.requirement(),
+        tensorflows.NUMPY,
+        "absl-py",
+        "cffi",
+        "h5py",
+        "wrapt",
+    ],
     cmdclass={"build_py": BuildWithBazel, "bdist_wheel": AnyPythonWheel},
     distclass=BinaryDistribution,
 )

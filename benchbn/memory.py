@@ -35,11 +35,14 @@ class Device:
                 raise capi.Declined("GPU buffers need CuPy: pip install cupy-cuda12x") from None
             self.xp = cupy
 
-    def execution(self, workspace: "Buffer") -> capi.Execution:
+    def execution(self, workspace: "Buffer") -> capi.Struct:
         """For a call on the current stream."""
-        on = capi.Execution(workspace=workspace.address, workspace_bytes=workspace.size)
+        on = capi.new(
+            "execution", workspace=capi.pointer(workspace.address), workspace_bytes=workspace.size
+        )
         if self.is_gpu:
-            on.stream, on.context = self.xp.cuda.get_current_stream().ptr, capi.context()
+            on.stream = capi.pointer(self.xp.cuda.get_current_stream().ptr)
+            on.context = capi.context()
         else:
             on.pool = capi.thread_pool(self.threads)
         return on

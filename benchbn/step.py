@@ -1,6 +1,5 @@
 """One problem's buffers, and its forward and backward calls."""
 
-import ctypes
 import dataclasses
 from typing import Any
 
@@ -28,9 +27,10 @@ class Usage:
     replays: bool = False
 
 
-def description(device: Device, problem: Problem, usage: Usage) -> capi.Problem:
+def description(device: Device, problem: Problem, usage: Usage) -> capi.Struct:
     outer, channels, inner = problem.shape
-    return capi.Problem(
+    return capi.new(
+        "problem",
         epsilon=problem.epsilon,
         factor=usage.factor,
         negative_slope=NEGATIVE_SLOPE,
@@ -50,11 +50,12 @@ def description(device: Device, problem: Problem, usage: Usage) -> capi.Problem:
     )
 
 
-def _neighbours(problem: Problem) -> capi.Neighbours | None:
+def _neighbours(problem: Problem) -> capi.Struct | None:
     if not problem.has_neighbours:
         return None
-    return capi.Neighbours(
-        pooling=_pooling(problem) if problem.pool else capi.Pooling(),
+    return capi.new(
+        "private_neighbours",
+        pooling=_pooling(problem) if problem.pool else (),
         keeps_unpooled=problem.skip,
         input_activation=capi.ACTIVATIONS.index(problem.input_activation),
         input_negative_slope=NEGATIVE_SLOPE,
@@ -62,12 +63,12 @@ def _neighbours(problem: Problem) -> capi.Neighbours | None:
     )
 
 
-def _pooling(problem: Problem) -> capi.Pooling:
+def _pooling(problem: Problem) -> dict[str, int]:
     window, zeros = POOLS[problem.pool]
-    sizes = *problem.image, *problem.pooled_image, window, *problem.padding
-    return capi.Pooling(
-        *sizes, pads_with_zeros=bool(zeros), channels_first=problem.layout == "nchw"
-    )
+    names = "height", "width", "pooled_height", "pooled_width", "top", "left"
+    sizes = dict(zip(names, (*problem.image, *problem.pooled_image, *problem.padding), strict=True))
+    is_first = problem.layout == "nchw"
+    return sizes | {"window": window, "pads_with_zeros": bool(zeros), "channels_first": is_first}
 
 
 class Step:
@@ -77,10 +78,9 @@ class Step:
         self.description = description(device, problem, usage)
         self.neighbours = _neighbours(problem)
         self.buffers = self._allocate()
-        self.forward_args = capi.ForwardArgs(blend=capi.Blend(*usage.data_blend))
-        self.backward_args = capi.BackwardArgs(
-            data_blend=capi.Blend(*usage.data_blend),
-            parameter_blend=capi.Blend(*usage.parameter_blend),
+        self.forward_args = capi.new("forward_args", blend=usage.data_blend)
+        self.backward_args = capi.new(
+            "backward_args", data_blend=usage.data_blend, parameter_blend=usage.parameter_blend
         )
         self._bind(self.forward_args, ())
         self._bind(self.backward_args, usage.absent_in_backward)
@@ -117,31 +117,32 @@ class Step:
         buffers |= {out: buffers[source] for out, source in usage.in_place if out in buffers}
         return {name: buffer for name, buffer in buffers.items() if name not in usage.absent}
 
-    def _bind(self, args: ctypes.Structure, absent: tuple[str, ...]) -> None:
+    def _bind(self, args: capi.Struct, absent: tuple[str, ...]) -> None:
         for name, buffer in self.buffers.items():
             if hasattr(args, name) and name not in absent:
-                setattr(args, name, buffer.address)
+                setattr(args, name, capi.pointer(buffer.address))
         args.reserve_bytes = self.buffers["reserve"].size if args.reserve else 0
 
-    def _private_buffers(self, names: str) -> capi.Buffers:
-        return capi.Buffers(
-            **{n: self.buffers[n].address for n in names.split() if n in self.buffers}
+    def _private_buffers(self, names: str) -> capi.Struct:
+        given = self.buffers.keys() & names.split()
+        return capi.new(
+            "private_buffers", **{n: capi.pointer(self.buffers[n].address) for n in given}
         )
 
-    def _call(self, name: str, args: ctypes.Structure, *rest: Any) -> None:
+    def _call(self, name: str, args: capi.Struct, *rest: Any) -> None:
         """The public function where there is one that serves, and otherwise the private."""
         if self.neighbours is None and name != "replay":
             return capi.call(name, self.description, args, *rest)
-        is_forward = isinstance(args, capi.ForwardArgs)
+        is_forward = hasattr(args, "blend")
         buffers = self._forward_buffers if is_forward else self._backward_buffers
-        neighbours = self.neighbours or capi.Neighbours()
+        neighbours = self.neighbours or capi.new("private_neighbours")
         capi.call(f"private_{name}", self.description, neighbours, args, buffers, *rest)
 
     def forward(self) -> None:
         on, args = self.device.execution(self.buffers["forward_workspace"]), self.forward_args
         if self.usage.in_phases:
-            table = ctypes.c_void_p(self.buffers["table"].address)
-            capi.call("moments", self.description, ctypes.c_void_p(args.x), table, on)
+            table = capi.pointer(self.buffers["table"].address)
+            capi.call("moments", self.description, args.x, table, on)
             args.replica_moments, args.replicas = table, 1
         if self.problem.gate:
             self._call("squeeze", args, on)
@@ -152,10 +153,10 @@ class Step:
 
     def replay(self) -> None:
         """Writes y again, from what forward saved."""
-        args = capi.ForwardArgs(blend=capi.Blend(1, 0))
+        args = capi.new("forward_args", blend=(1, 0))
         self._bind(args, ("running_mean", "running_variance"))
         args.mean, args.variance = args.saved_mean, args.saved_inv_variance
-        args.saved_mean = args.saved_inv_variance = None
+        args.saved_mean = args.saved_inv_variance = capi.ffi.NULL
         on = self.device.execution(self.buffers["forward_workspace"])
         self._call("replay", args, on)
 
@@ -164,8 +165,9 @@ class Step:
         if self.problem.gate:
             self._call("gate_gradient", args, on)
         if self.usage.in_phases:
-            table = ctypes.c_void_p(self.buffers["table"].address)
+            table = capi.pointer(self.buffers["table"].address)
             self._call("gradient_sums", args, table, on)
-            args = capi.BackwardArgs.from_buffer_copy(args)
-            args.replica_sums, args.replicas, args.dscale, args.doffset = table, 1, None, None
+            args = capi.ffi.new("fbn_backward_args*", args[0])
+            args.replica_sums, args.replicas = table, 1
+            args.dscale = args.doffset = capi.ffi.NULL
         self._call("backward", args, on)

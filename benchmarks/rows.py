@@ -33,6 +33,11 @@ class Row:
         return ",".join([*words, *(word for word, is_set in flags.items() if is_set)])
 
     @property
+    def variants(self) -> list[str]:
+        has_loop = self.keras == "keras3" and self.work != "inference" and self not in CPU
+        return ["stock", *["stock+loop"] * has_loop, "enable", *self.extra_variants]
+
+    @property
     def xla_flags(self) -> str:
         flags = {
             "--xla_gpu_force_conv_nchw=true": self.channels_first,
@@ -53,7 +58,7 @@ _ON_CPU = Row("ResNet50", compiles=False, policy="float32", batch=16, side=128)
 GPU = [
     Row("DenseNet121", batch=64, extra_variants=_LEAN),
     Row("EfficientNetB0", extra_variants=_LEAN),
-    Row("ResNet50", extra_variants=(*_LEAN, "stock+ahead", "enable+ahead")),
+    Row("ResNet50", extra_variants=_LEAN),
     Row("MobileNetV2", extra_variants=_LEAN),
     Row("MobileNetV2", is_short_of_memory=True, extra_variants=_LEAN),
     dataclasses.replace(_UNET, extra_variants=_LEAN),
@@ -69,6 +74,10 @@ GPU = [
     Row("ResNet50", "frozen"),
     *(Row("ResNet50", "inference", policy=p) for p in ("mixed_float16", "mixed_bfloat16")),
     Row("ResNet50", batch=32),
+    *(
+        dataclasses.replace(_OLDER, network=network, batch=32, two_pass=True)
+        for network in ("ResNet50", "MobileNetV2", "EfficientNetB0")
+    ),
     Row("ResNet50", batch=32, starts_at_once=True),
     Row("MobileNetV2", starts_at_once=True),
     Row("ResNet50", compiles=False, extra_variants=_LEAN),

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,8 +17,9 @@ import tf_fused_bn
 from benchmarks import networks, rounds
 from benchmarks.rounds import Result
 from benchmarks.rows import Row
-from examples import run_ahead
 from tf_fused_bn._cli import memory
+from tf_fused_bn._keras import loop
+from tf_fused_bn._trace import switch
 
 keras = tf.keras
 Step = Callable[[], tf.Tensor]
@@ -34,13 +36,26 @@ def seconds(step: Step, count: int) -> float:
 
 @contextlib.contextmanager
 def _tracing(variant: str) -> Iterator[None]:
-    """After "enable" or "recompute", each "-name" is one of FUSED_BN_SKIP."""
-    name, *skipped = variant.split("-")
+    """Each "-name" is one of FUSED_BN_SKIP, and "stock+loop" is stock's step in our loop."""
+    name, *skipped = variant.removesuffix("+loop").split("-")
     with mock.patch.dict(os.environ, FUSED_BN_SKIP=",".join(skipped)):
         with tf_fused_bn.enable(recompute=name == "recompute"):
             if name == "stock":
                 tf_fused_bn.disable()
-            yield
+            with _loop_alone() if variant.endswith("+loop") else contextlib.nullcontext():
+                yield
+
+
+@contextlib.contextmanager
+def _loop_alone() -> Iterator[None]:
+    switch.LOOP.switch(True)  # Leaving enable()'s block undoes it.
+    with mock.patch.object(loop, "runs_our_op", lambda _: True):
+        yield
+
+
+def model_name(variant: str) -> str:
+    """Variants that differ only in their loop share a model."""
+    return variant.replace("+loop", "").replace("-loop", "")
 
 
 def _compiled_model(row: Row) -> Any:
@@ -59,11 +74,21 @@ def _compiled_model(row: Row) -> Any:
 
 
 class _Clock(tf.keras.callbacks.Callback):
+    """It comes first, so the time is without what the other callbacks do once an epoch."""
+
     def on_epoch_begin(self, *_: Any) -> None:
         self._start = time.perf_counter()
 
     def on_epoch_end(self, *_: Any) -> None:
         self.seconds = time.perf_counter() - self._start
+
+
+def _usual_callbacks(folder: str) -> list[Any]:
+    return [
+        keras.callbacks.ModelCheckpoint(f"{folder}/model.weights.h5", save_weights_only=True),
+        keras.callbacks.TensorBoard(folder),
+        keras.callbacks.EarlyStopping("loss"),
+    ]
 
 
 class Training:
@@ -83,7 +108,7 @@ class Training:
         self.fits = row.work != "inference"
         with _tracing(variant):
             if self.fits:
-                self.loss = self._fit(self._dataset, 3, _Clock()).history["loss"][0]
+                self.loss = self._fit(3, [], verbose=0).history["loss"][0]
             self.step = self._step(row, batch)
             first = self.step()
         if not self.fits:
@@ -108,21 +133,21 @@ class Training:
         functions = traced.graph.as_graph_def().library.function
         return collections.Counter(node.op for function in functions for node in function.node_def)
 
-    def _fit(self, dataset: tf.data.Dataset, count: int, clock: _Clock) -> Any:
-        return self._model.fit(
-            dataset, steps_per_epoch=count, callbacks=[clock], shuffle=False, verbose=0
-        )
+    def _fit(self, count: int, callbacks: list[Any], verbose: int) -> Any:
+        options = {"callbacks": callbacks, "shuffle": False, "verbose": verbose}
+        return self._model.fit(self._dataset, steps_per_epoch=count, **options)
 
-    def fit(self, runs_ahead: bool, count: int) -> float:
-        dataset = run_ahead.on_gpu(self._dataset) if runs_ahead else self._dataset
-        with run_ahead.run_ahead(self._model) if runs_ahead else contextlib.nullcontext():
-            self._fit(dataset, count, clock := _Clock())
+    def fit(self, variant: str, count: int) -> float:
+        """With the progress bar, and the callbacks that most users have."""
+        with tempfile.TemporaryDirectory() as folder, open(f"{folder}/bar", "w") as bar:
+            with _tracing(variant), contextlib.redirect_stdout(bar):
+                self._fit(count, [clock := _Clock(), *_usual_callbacks(folder)], verbose=1)
         return clock.seconds / count
 
 
 def prepare(row: Row, variants: list[str]) -> dict[str, Training]:
     """One after another, or XLA would tune each convolution in each variant."""
-    names = dict.fromkeys(variant.removesuffix("+ahead") for variant in variants)
+    names = dict.fromkeys(map(model_name, variants))
     trainings = {name: Training(row, name) for name in names}
     losses = {name: training.loss for name, training in trainings.items()}
     if not np.allclose([*losses.values()], next(iter(losses.values())), _LOSS_TOLERANCE):
@@ -137,9 +162,9 @@ def prepare(row: Row, variants: list[str]) -> dict[str, Training]:
 def measure(trainings: dict[str, Training], variants: list[str], count: int) -> dict[str, Result]:
     """`count` is the number of rounds."""
     fits: dict[str, rounds.Timer] = {
-        variant: functools.partial(training.fit, variant.endswith("+ahead"))
+        variant: functools.partial(training.fit, variant)
         for variant in variants
-        if (training := trainings[variant.removesuffix("+ahead")]).fits
+        if (training := trainings[model_name(variant)]).fits
     }
     steps: dict[str, rounds.Timer] = {
         name: functools.partial(seconds, training.step) for name, training in trainings.items()

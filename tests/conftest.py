@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 
@@ -20,3 +21,26 @@ def seeded_weights():
     if tf := sys.modules.get("tensorflow"):
         tf.config.experimental.enable_tensor_float_32_execution(False)
         tf.keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def enable_takes_effect(request, monkeypatch):
+    """A test that calls enable() fails unless a norm then goes to our op, or it says that none may."""
+    if "tf_fused_bn" not in sys.modules:
+        yield
+        return
+    from tf_fused_bn._ops import functions, tracing
+
+    normalize, switch_on = functions.normalize, tracing.IS_ENABLED.set
+    enabled, fused = [], []
+
+    @functools.wraps(normalize)
+    def counted(*args):
+        fused.append(tracing.fuses())
+        return normalize(*args)
+
+    monkeypatch.setattr(functions, "normalize", counted)
+    monkeypatch.setattr(tracing.IS_ENABLED, "set", lambda: enabled.append(switch_on()))
+    yield
+    if enabled:
+        assert any(fused) != bool(request.node.get_closest_marker("stays_stock"))

@@ -16,6 +16,7 @@ import tf_fused_bn
 from tests.support import fusions, live_ops
 from tf_fused_bn._cli import model_report
 from tf_fused_bn._keras import keras
+from tf_fused_bn._ops import operands
 from tf_fused_bn._trace.chain import label
 
 SIDE = 32
@@ -27,8 +28,8 @@ APPLICATIONS = [
 ]
 
 
-def application(name):
-    side = 75 if name.startswith(("Inception", "Xception")) else SIDE
+def application(name, side=None):
+    side = side or (75 if name.startswith(("Inception", "Xception")) else SIDE)
     return getattr(keras.applications, name)(
         weights=None, input_shape=(side, side, 3), include_top=False
     )
@@ -149,7 +150,11 @@ def activations_left_apart(model, spec):
                 follow(op.outputs[0], is_shared, 1)
 
     for op in live:
-        if op.type == "FusedBatchNormEx" and op.get_attr("activation") == b"none":
+        if (
+            operands.gives_y(op)
+            and "excite" not in operands.steps(op)
+            and op.get_attr("activation") == b"none"
+        ):
             if not op.get_attr("pool_window"):
                 follow(op.outputs[0], False, op.get_attr("num_side_inputs"))
     return counts[True], counts[False]

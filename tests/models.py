@@ -1,10 +1,12 @@
-"""Models for the tests of `fuse`, and what must hold for any fused model."""
+"""Small models, and what must hold for a model from `fuse` or `unfuse`."""
+
+import zipfile
 
 import numpy as np
 import tensorflow as tf
 
 import tf_fused_bn
-from tests.support import assert_close
+from tests.support import assert_close, fusions
 from tf_fused_bn._keras import keras
 
 L = keras.layers
@@ -60,17 +62,9 @@ def randomize(model):
     return model
 
 
-def fused_layers(model):
-    return [
-        layer
-        for layer in model._flatten_layers()
-        if isinstance(layer, tf_fused_bn.FusedBatchNormalization)
-    ]
-
-
-def graph_ops(model, batch):
+def traced_fusions(model, batch):
     function = tf.function(lambda x: model(x, training=True), autograph=False)
-    return [op.type for op in function.get_concrete_function(batch).graph.get_operations()]
+    return fusions(function.get_concrete_function(batch).graph)
 
 
 def trace(model, batch, weights):
@@ -100,23 +94,26 @@ def assert_same_behaviour(model, other, batch, tolerance=2e-5):
 
 
 def check_fuse(model, batch=None, tmp_path=None, tolerance=2e-5, **arguments):
-    """Fuses, unfuses, and if given a folder, stores both. Returns the fused model."""
+    """Fuses, unfuses, and if given a folder, stores both. Returns what was fused."""
     batch = batch_for(model) if batch is None else batch
-    fused = tf_fused_bn.fuse(randomize(model), **arguments)
-    plain = tf_fused_bn.unfuse(fused)
-    assert "FusedBatchNormEx" in graph_ops(fused, batch)
-    for other in (fused, plain):
+    fast = tf_fused_bn.fuse(randomize(model), **arguments)
+    plain = tf_fused_bn.unfuse(fast)
+    for other in (fast, plain):
         assert_same_behaviour(model, other, batch, tolerance)
-        assert [layer.name for layer in other.layers] == [layer.name for layer in model.layers]
-        assert [id(w) for w in other.weights] == [id(w) for w in model.weights]
-    for stock in (model, plain):
-        assert "FusedBatchNormEx" not in graph_ops(stock, batch)
-    assert [type(layer) for layer in plain.layers] == [type(layer) for layer in model.layers]
-    for stored in (fused, plain, model) if tmp_path else ():
+        assert list(map(id, other.layers)) == list(map(id, model.layers))
+        assert list(map(id, other.weights)) == list(map(id, model.weights))
+    assert type(plain) is type(model) and isinstance(fast, type(model))
+    found = traced_fusions(fast, batch)
+    assert not traced_fusions(model, batch) and not traced_fusions(plain, batch)
+    if not arguments:
+        with tf_fused_bn.enable():
+            assert found == traced_fusions(model, batch)
+    for stored in (fast, plain) if tmp_path else ():
         stored.save(tmp_path / "m.keras")
+        assert b"tf_fused_bn" not in zipfile.ZipFile(tmp_path / "m.keras").read("config.json")
         loaded = keras.models.load_model(tmp_path / "m.keras")
-        for again in (loaded, tf_fused_bn.unfuse(loaded)):
-            tf.nest.map_structure(
-                lambda a, b: assert_close(a, b, tolerance), again(batch), model(batch)
-            )
-    return fused
+        assert type(loaded) is type(model)
+        tf.nest.map_structure(
+            lambda a, b: assert_close(a, b, tolerance), loaded(batch), model(batch)
+        )
+    return found

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from tests.models import L
-from tests.support import assert_close
+from tests.support import assert_close, assert_each_close
 from tf_fused_bn._keras import keras
 
 WIDTH = 4
@@ -37,11 +37,11 @@ class Custom(L.Layer):
 
 
 class Builder:
-    def __init__(self, seed, policy=None, has_norms=True, is_smooth=False):
+    def __init__(self, seed, policy=None, has_norms=True, is_smooth=False, kind=None):
         self.rng = np.random.default_rng(seed)
         self.policy = str(policy or self.pick("float64", "float32", "float32", "mixed_float16"))
         self.has_norms, self.is_smooth = has_norms, is_smooth or self.policy == "mixed_float16"
-        self.kind = self.pick("images", "images", "sequences", "masked")
+        self.kind = kind or self.pick("images", "images", "sequences", "masked")
         self.shape = (6, 6, WIDTH) if self.kind == "images" else (5, WIDTH)
         self.norms, self.activations = [], []
 
@@ -93,6 +93,7 @@ class Builder:
             "first",
             "excited",
             "skipped",
+            "branches",
         )
         if kind == "first":
             return self.norm()(self.activation()(self.linear()(x)))
@@ -118,7 +119,11 @@ class Builder:
             inner = self.network(self.pick(1, 2), depth + 1)
             inner.trainable = self.sometimes(0.7)
             return inner(x, training=False) if self.sometimes(0.3) else inner(x)
-        shortcut = self.pick(lambda: x, lambda: self.unit(x), lambda: Shift()(x))()
+        if kind == "branches":
+            branches = [self.unit(x), self.linear()(x), self.activation()(self.unit(x))]
+            return self.activation()(L.Add()([L.Add()(branches[:2]), branches[2]]))
+        projections = lambda: self.linear()(x), lambda: self.unit(x)  # noqa: E731
+        shortcut = self.pick(lambda: x, lambda: Shift()(x), *projections, projections[0])()
         return self.activation()(
             L.Add()(self.pick(list, lambda v: v[::-1])([self.unit(x), shortcut]))
         )
@@ -168,16 +173,17 @@ def step(model, batch):
         y = model(batch, training=True)
         loss = tf.reduce_sum(tf.sin(tf.cast(y, "float64")))
     gradients = tape.gradient(loss, [batch, *model.trainable_weights])
-    flat = tf.concat([tf.reshape(tf.cast(g, "float64"), [-1]) for g in gradients], 0)
-    return {"y": y, "gradients": flat, "inferred": model(batch, training=False)}
+    return {"y": y, "gradients": gradients, "inferred": model(batch, training=False)}
 
 
-def assert_matches_stock(seed, speed_up):
+def assert_matches_stock(seed, speed_up, **settings):
     """`speed_up(model, batch)` returns the model that it ran, and the results of `step`."""
-    stock, batch, tolerance = build(seed)
-    model, found = speed_up(build(seed)[0], batch)
-    for name, wanted in step(stock, batch).items():
-        assert_close(found[name], wanted, tolerance, name=name)
+    stock, batch, tolerance = build(seed, **settings)
+    model, found = speed_up(build(seed, **settings)[0], batch)
+    wanted = step(stock, batch)
+    for name in ("y", "inferred"):
+        assert_close(found[name], wanted[name], tolerance, name=name)
+    assert_each_close(found["gradients"], wanted["gradients"], tolerance)
     # In order: these are the moving statistics, and all else as it was.
     for a, b in zip(model.get_weights(), stock.get_weights(), strict=True):
         assert_close(a, b, tolerance, 1, "a weight")

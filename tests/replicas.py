@@ -2,10 +2,14 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute import values
 
 import tf_fused_bn
-from tests.support import RUNNERS, assert_close, fusions, live_ops, random_inputs
+from tests.support import RUNNERS, assert_close, fusions, live_ops, nodes, random_inputs
+from tf_fused_bn import _tensorflow
+from tf_fused_bn._cli import model_report
 from tf_fused_bn._keras import keras
+from tf_fused_bn._ops import operands
 
 
 def _step(layer, x, side, dy, second_order):
@@ -120,12 +124,45 @@ def check_fit(strategy):
             assert len({op.device for op in ops if op.type == "FusedBatchNormExReplay"}) == 2
     with tf_fused_bn.enable():
         pairs += [(fit(synchronized), wanted), (fit(local), wanted_local)]
-        for model, op_type in ((synchronized, "ExNormalize"), (local, "Ex")):
+        for model in (synchronized, local):
             run = tf.function(lambda m: strategy.run(m, [tf.ones([4, 3])], {"training": True}))
-            graph = run.get_concrete_function(model).graph
-            ours = [op for op in live_ops(graph) if op.type == f"FusedBatchNorm{op_type}"]
+            with model_report._logged() as lines:
+                graph = run.get_concrete_function(model).graph
+            assert "fused 1 of 1 batch norms" in lines[0]
+            ours = [op for op in live_ops(graph) if operands.gives_y(op)]
+            assert all(operands.is_phase(op) == (model is synchronized) for op in ours)
             assert fusions(graph) == ["relu"] * 2 and len({op.device for op in ours}) == 2
             assert all(op.get_attr("shares_device") for op in ours)
     for found, right in pairs:
         for a, b in zip(found, right, strict=True):
             assert_close(a, b, 1e-5, 1)
+
+
+def check_export(strategy):
+    """A synchronized training step, whose replicas have uneven batches."""
+    norm = keras.layers.BatchNormalization(synchronized=True)
+    with strategy.scope():
+        norm.build((None, 3, 5))
+    inputs = random_inputs((7, 3, 5), add=True)
+
+    def on_replica(x, side):
+        with tf.GradientTape() as tape:
+            tape.watch([x, side])
+            loss = tf.sin(tf.nn.relu(norm(x, training=True) + side))
+        return loss, *tape.gradient(loss, [x, side, *norm.trainable_weights])
+
+    @tf.function
+    def step(x, side):
+        results = strategy.run(
+            on_replica, [values.PerReplica(tf.split(v, [2, 5])) for v in (x, side)]
+        )
+        return [tf.concat(strategy.experimental_local_results(v), 0) for v in results]
+
+    batch = inputs["x"], inputs["side_input"]
+    with tf_fused_bn.enable():
+        concrete = step.get_concrete_function(*batch)
+    assert fusions(concrete.graph) == ["add+relu"] * 2
+    frozen = _tensorflow.frozen(concrete)
+    assert "FusedBatchNorm" not in str({node.op for node in nodes(frozen.graph.as_graph_def())})
+    for found, wanted in zip(frozen(*batch), concrete(*batch), strict=True):
+        assert_close(found, wanted, 1e-5, 1)

@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fused_bn
-from tf_fused_bn._ops import names, operands
+from tf_fused_bn._ops import operands
 from tools import locate
 
 ROOT = Path(__file__).parent.parent
@@ -35,6 +35,7 @@ ACTIVATIONS = {
     "mish": lambda v: v * tf.tanh(tf.nn.softplus(v)),
     "elu": lambda v: tf.where(v > 0, v, tf.math.expm1(tf.minimum(v, 0))),
 }
+_NOISE_OVER_TOLERANCE = 0.02  # In float32, that leaves some 30 roundings of the largest gradient.
 KINKS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "hard_silu": [-3, 3]}
 
 
@@ -48,6 +49,17 @@ def assert_close(actual, wanted, tolerance, size=0.0, name=""):
     assert actual.shape == wanted.shape, name
     error, allowed = np.linalg.norm(actual - wanted), tolerance * max(np.linalg.norm(wanted), size)
     assert error <= allowed, f"{name} errs by {error:.3g}; {allowed:.3g} is allowed"
+
+
+def assert_each_close(actual, wanted, tolerance):
+    """Gradients, each relative to itself, or a wrong bias would not show beside a kernel.
+
+    One whose terms cancel is only their rounding, which goes with the size of the others.
+    """
+    largest = max(np.linalg.norm(wide(gradient)) for gradient in wanted)
+    floor = largest * _NOISE_OVER_TOLERANCE
+    for index, (a, b) in enumerate(zip(actual, wanted, strict=True)):
+        assert_close(a, b, tolerance, floor, f"gradient {index}")
 
 
 def reference(
@@ -171,23 +183,25 @@ def live_ops(graph):
     return [*found, *(op for g in inner for op in live_ops(g))]
 
 
+def nodes(graph_def):
+    return [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
+
+
 def fusions(graph):
     """What each of our forward ops in it does, such as "add+relu"."""
     found = []
     for op in live_ops(graph):
-        if op.type in names.GIVE_Y:
+        if operands.gives_y(op):
             activation = op.get_attr("activation").decode()
             words = [] if activation == "none" else [activation]
             if op.get_attr("num_side_inputs"):
                 words.insert(len(words) if op.get_attr("add_after_activation") else 0, "add")
             if op.get_attr("pool_window"):
                 words.append("pool")
-            if op.type == names.EXCITE:
-                words.append("gate")
-            if op.type == names.BLOCK:
-                words += ["skip"] * op.get_attr("num_skips")
-                if before := operands.input_attributes(op):
-                    words = [before["input_activation"], "norm", *words]
+            steps = operands.steps(op)
+            words += ["gate"] * ("excite" in steps) + ["skip"] * ("skip" in steps)
+            if before := operands.input_attributes(op):
+                words = [before["input_activation"], "norm", *words]
             found.append("+".join(words) or "norm")
     return sorted(found)
 

@@ -42,6 +42,7 @@ def test_wheel(wheel):
     minor = ".".join(tf.__version__.split(".")[:2])
     metadata = next(wheel.glob("*.dist-info/METADATA")).read_text()
     assert f"Requires-Dist: tensorflow=={minor}.*" in metadata
+    assert "Requires-Dist: numpy<2.6" in metadata
     assert f"\nVersion: {tf_fused_bn.__version__}+tf{minor}\n" in metadata
     assert "AND LicenseRef-NVIDIA" in metadata and next(wheel.glob("*.dist-info/licenses/NOTICE"))
     for path in filter(Path.is_file, wheel.rglob("*")):
@@ -112,23 +113,25 @@ def test_no_copy_has_an_odd_descriptor_register():
     assert registers and not [number for number in registers if number % 2]
 
 
-@pytest.mark.parametrize("installer", ["pip", "pip --user"])
+@pytest.mark.parametrize("installer", ["pip", "pip --user", "uv"])
 @pytest.mark.parametrize(
     "name, version, wanted",
     [
-        ("tensorflow_cpu", "2.21.0", "['tensorflow-cpu==2.21.*']"),
+        ("tensorflow_cpu", "2.21.0", "['tensorflow-cpu==2.21.*', 'numpy<2.6']"),
         ("tensorflow", "2.19.1", "supports TensorFlow 2.20 to 2.22"),
     ],
 )
 def test_the_build_takes_the_installed_tensorflow(name, version, wanted, installer, tmp_path):
     """In an environment that holds only TensorFlow's metadata, hidden as pip hides it."""
-    venv.create(tmp_path / "env", system_site_packages=installer != "pip")
+    venv.create(tmp_path / "env", system_site_packages=installer == "pip --user")
     python, environment = tmp_path / "env/bin/python", {**os.environ, "HOME": str(tmp_path)}
-    place = "getsitepackages()[0]" if installer == "pip" else "getusersitepackages()"
+    place = "getusersitepackages()" if installer == "pip --user" else "getsitepackages()[0]"
     site = output(python, "-c", f"import site; print(site.{place})", env=environment).strip()
     (info := Path(site) / f"{name}-{version}.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text(f"Name: {name.replace('_', '-')}\nVersion: {version}\n")
     environment |= {"PYTHONNOUSERSITE": "1", "PYTHONPATH": sysconfig.get_path("purelib")}
+    if installer == "uv":  # It builds with a Python of its own.
+        python, environment["FUSED_BN_PYTHON"] = sys.executable, str(python)
     code = "from tools.build_backend import *; print(get_requires_for_build_wheel())"
     done = subprocess.run(
         [python, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True
@@ -137,7 +140,7 @@ def test_the_build_takes_the_installed_tensorflow(name, version, wanted, install
 
 
 def test_the_command_for_rebuilding_gets_its_own_build_tools():
-    """Without isolation it would need psutil and py-rattler, which a user does not have."""
+    """Without isolation it would need py-rattler, which a user does not have."""
     assert _library._REBUILD.startswith("pip install") and "isolation" not in _library._REBUILD
 
 

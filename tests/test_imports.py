@@ -5,7 +5,7 @@ import pytest
 
 from tests import support
 
-LAYERS = ["_tensorflow", "_ops", "_keras", "_layer", "_rewrite", "_trace", "_cli"]
+LAYERS = ["_tensorflow", "_patches", "_ops", "_keras", "_layer", "_trace", "_rewrite", "_cli"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

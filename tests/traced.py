@@ -39,7 +39,10 @@ class Unit(L.Layer):
 
 
 def compare(function, wanted=None, make=Unit, **options):
-    """`function(layer, x)`, traced with enable() and without. Returns the graph."""
+    """`function(layer, x)`, traced with enable() and without. Returns the graph.
+
+    That must run the `wanted` fusions, or by default any.
+    """
     results = []
     for context in (contextlib.nullcontext, tf_fused_bn.enable):
         keras.utils.set_random_seed(0)
@@ -52,7 +55,7 @@ def compare(function, wanted=None, make=Unit, **options):
         assert (found is None) == (wanted_value is None)
         if found is not None:
             assert_close(found, wanted_value, 3e-5, 3)
-    assert wanted is None or fusions(traced.graph) == wanted
+    assert fusions(traced.graph) if wanted is None else fusions(traced.graph) == wanted
     return traced.graph
 
 

@@ -1,41 +1,40 @@
 """Every use of TensorFlow's private API. A build is tied to one minor version, so it holds still."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.dtensor.python import api as dtensor_api
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.data.ops import structured_function
-from tensorflow.python.eager import forwardprop_util, imperative_grad, record, tape
-from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
-from tensorflow.python.framework import (
-    convert_to_constants,
-    func_graph,
-    meta_graph,
-    op_def_registry,
-    ops,
-)
-from tensorflow.python.ops import control_flow_util, gen_nn_ops
+from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.eager import context, forwardprop_util, record, tape
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.framework import convert_to_constants, meta_graph, op_def_registry, ops
+from tensorflow.python.ops import control_flow_util
 from tensorflow.python.ops.parallel_for import pfor
-from tensorflow.python.saved_model import function_deserialization, save, save_context
+from tensorflow.python.saved_model import function_deserialization
 
 _Result = TypeVar("_Result")
-# A module, and the name of a function that is looked up there at each call.
-Place = tuple[Any, str]
 
-TRACE_FUNCTION: Place = func_graph, "func_graph_from_py_func"
-TRACE_CACHE_KEY: Place = function_context, "make_function_context"
-TAPE_GRADIENT: Place = imperative_grad, "imperative_grad"
-TAPE_WATCH: Place = tape, "watch"
-FUSED_BATCH_NORM: Place = gen_nn_ops, "fused_batch_norm_v3"
-SAVE_GRAPH: Place = save, "_fill_meta_graph_def"
-FREEZE_GRAPH: Place = convert_to_constants, "export_meta_graph"
-DATASET_FUNCTION: Place = structured_function.StructuredFunctionWrapper, "__init__"
+# The functions that we replace, as pkgutil.resolve_name spells them. Each is looked up at each call.
+_PYTHON = "tensorflow.python"
+TRACE_FUNCTION = f"{_PYTHON}.framework.func_graph:func_graph_from_py_func"
+TRACE_CACHE_KEY = f"{_PYTHON}.eager.polymorphic_function.function_context:make_function_context"
+TAPE_GRADIENT = f"{_PYTHON}.eager.imperative_grad:imperative_grad"
+TAPE_WATCH = f"{_PYTHON}.eager.tape:watch"
+FUSED_BATCH_NORM = f"{_PYTHON}.ops.gen_nn_ops:fused_batch_norm_v3"
+SAVE_GRAPH = f"{_PYTHON}.saved_model.save:_fill_meta_graph_def"
+FREEZE_GRAPH = f"{_PYTHON}.framework.convert_to_constants:export_meta_graph"
+DATASET_FUNCTION = f"{_PYTHON}.data.ops.structured_function:StructuredFunctionWrapper.__init__"
+DATASET_LOOP = f"{_PYTHON}.data.ops.dataset_autograph:_general_purpose_scan"
+LITERT_FROM_KERAS = "tensorflow.lite.python.lite:TFLiteKerasModelConverterV2.convert"
+LITERT_FROM_FUNCTIONS = "tensorflow.lite.python.lite:TFLiteFrozenGraphConverterV2.convert"
 
+_BARRIER, _OUR_KERNEL = "XlaOptimizationBarrier", "tf_fused_bn"
 _HIDDEN = "_grappler_do_not_remove"
 
 
@@ -61,21 +60,28 @@ def in_xla_context_of(op: tf.Operation) -> contextlib.AbstractContextManager[Non
     return manager
 
 
-def is_saving() -> bool:
-    return bool(save_context.in_save_context())
-
-
 def uses_dtensor() -> bool:
     return dtensor_api._dtensor_singleton is not None
 
 
-def set_apart(cache_key: Any) -> Any:
-    """A key under which a tf.function traces anew."""
-    return cache_key._replace(context=(cache_key.context, "apart"))
+def set_apart(cache_key: Any, tag: Hashable) -> Any:
+    """A key under which a tf.function traces anew, once for each tag."""
+    return cache_key._replace(context=(cache_key.context, tag))
 
 
 def grappler_mixes_precision() -> bool:
     return bool(tf.config.optimizer.get_experimental_options().get("auto_mixed_precision"))
+
+
+def memory_limit(device: str) -> int:
+    """The bytes that TensorFlow may use there. The device's name is its whole one."""
+    devices = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
+    try:
+        indices = range(pywrap_tfe.TF_DeviceListCount(devices))
+        index = next(i for i in indices if pywrap_tfe.TF_DeviceListName(devices, i) == device)
+        return int(pywrap_tf_session.TF_DeviceListMemoryBytes(devices, index))
+    finally:
+        pywrap_tfe.TF_DeleteDeviceList(devices)
 
 
 def register_vectorizer(op_type: str, stand_in: Callable[[tf.Operation, list[bool]], Any]) -> None:
@@ -144,6 +150,8 @@ def beside(op: tf.Operation) -> Iterator[None]:
 
 def repeat(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """The outputs of the same op on other inputs."""
+    if op.op_def.is_stateful:  # Once it is in the graph it would run, whether it is read or not.
+        raise ValueError(f"{op.name} is stateful, so it cannot be repeated.")
     dtypes = [output.dtype for output in op.outputs]
     attributes = {name: v for name, v in op.node_def.attr.items() if not name.startswith("_")}
     graph = tf.compat.v1.get_default_graph()
@@ -178,24 +186,17 @@ def custom_gradient_code(op: tf.Operation) -> Any:
     return getattr(function, "__code__", None)
 
 
-def replace_input(op: tf.Operation, old: tf.Tensor, new: tf.Tensor) -> None:
-    for index, value in enumerate(list(op.inputs)):
-        if value is old:
-            op._update_input(index, new)
-
-
-def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
-    """Points all readers of `old` at `new`."""
-    for reader in old.consumers():
-        replace_input(reader, old, new)
+def set_input(op: tf.Operation, index: int, value: tf.Tensor) -> None:
+    op._update_input(index, value)
 
 
 def xla_barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """The same values, all at one time, and new to XLA's optimizers."""
+    """The same values, all at one time, and new to XLA's optimizers. See cc/tf/xla_kernels.cc."""
     # The op has no gradient of its own. An IdentityN's is the right one.
     graph = tf.compat.v1.get_default_graph()
-    with graph.gradient_override_map({"XlaOptimizationBarrier": "IdentityN"}):
-        return list(gen_xla_ops.xla_optimization_barrier(tensors))
+    with graph.gradient_override_map({_BARRIER: "IdentityN"}):
+        with graph._kernel_label_map({_BARRIER: _OUR_KERNEL}):
+            return list(gen_xla_ops.xla_optimization_barrier(tensors))
 
 
 def hide_from_grappler(op: tf.Operation) -> None:
@@ -203,12 +204,38 @@ def hide_from_grappler(op: tf.Operation) -> None:
     op._set_attr(_HIDDEN, tf.compat.v1.AttrValue(b=True))
 
 
-def show_to_grappler(node: Any) -> None:
+# Exports
+
+
+def drop_hints(node: Any) -> None:
+    """Undoes the two functions above in a NodeDef, for a runtime that has none of our ops."""
     if _HIDDEN in node.attr and "data_format" in node.attr:
         del node.attr[_HIDDEN]
+    if "_kernel" in node.attr and node.attr["_kernel"].s == _OUR_KERNEL.encode():
+        node.op = "IdentityN"
+        del node.attr["_kernel"], node.attr["_gradient_op_type"]
 
 
-# Exports
+def name_in_function(value: tf.Tensor) -> str:
+    """A FunctionDef names a tensor by its op's output, which may be a list."""
+    op, index = value.op, value.value_index
+    for output in op.op_def.output_arg:
+        count = len(op.get_attr(output.type_list_attr)) if output.type_list_attr else 1
+        count = op.get_attr(output.number_attr) if output.number_attr else count
+        if index < count:
+            break
+        index -= count
+    return f"{op.name}:{output.name}:{index}"
+
+
+def saved_object(saveable_view: Any) -> Any:
+    """What was given to tf.saved_model.save."""
+    return saveable_view.nodes[0]
+
+
+def frozen(function: Any) -> Any:
+    """A concrete function with its variables as constants."""
+    return convert_to_constants.convert_variables_to_constants_v2(function, False)
 
 
 def graph_of_function(graph: Any, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Builds the libraries and puts them in a package folder. `python -m tools.install` is in place."""
+"""Builds the libraries and puts them in a package folder. By default, that is the checkout's."""
 
 import json
 import shutil
@@ -15,6 +15,7 @@ def build_into(package: Path) -> None:
         sys.exit("The Bazel build failed: see its messages above.")
     (package / "include").mkdir(parents=True, exist_ok=True)
     shutil.copyfile(bazel.ROOT / "cc/include/fused_bn.h", package / "include/fused_bn.h")
+    shutil.copyfile(bazel.ROOT / "cc/include/private.h", package / "_private.h")  # For benchbn.
     for library in _LIBRARIES:
         target = package / Path(library).name
         target.unlink(missing_ok=True)  # A running process may have the old file mapped.
@@ -27,4 +28,4 @@ def build_into(package: Path) -> None:
 
 
 if __name__ == "__main__":
-    build_into(bazel.ROOT / "tf_fused_bn")
+    build_into(Path(sys.argv[1]) if sys.argv[1:] else bazel.ROOT / "tf_fused_bn")

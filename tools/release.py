@@ -38,7 +38,7 @@ def _new_environment(folder: Path, python: str, *packages: str | Path) -> Path:
 
 def _build(minor: str, folder: Path) -> Path:
     """From the sdist."""
-    needs = f"tensorflow=={minor}.*", "build", "setuptools>=77", "py-rattler", "psutil"
+    needs = f"tensorflow=={minor}.*", "build", "setuptools>=77", "py-rattler", tensorflows.NUMPY
     python = _new_environment(folder, _OLDEST_PYTHON, *needs)
     build = "-m", "build", "--no-isolation", "--outdir=built", bazel.ROOT
     _run(python, *build, folder=folder, FUSED_BN_CUDA_ARCHS="all")

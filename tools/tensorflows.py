@@ -6,6 +6,7 @@ import sys
 # Older ones lack XLA's ffi.h. A C++ op loads within one minor version only.
 SUPPORTED = ("2.20", "2.21", "2.22")
 ANY_SUPPORTED = f"tensorflow>={SUPPORTED[0]},<={SUPPORTED[-1]}.999"
+NUMPY = "numpy<2.6"  # TensorFlow allows 2.6, and then fails on import.
 
 
 def minor(version: str) -> str:

@@ -62,6 +62,8 @@ fbn_private_buffers PrivateBuffersOf(const Buffers& b) {
   buffers.dgate = b[kDgate].data;
   buffers.mean_sums = b[kMeanSums].data;
   buffers.gate_sums = b[kGateSums].data;
+  buffers.cancelled_bias = b[kCancelledBias].data;
+  buffers.dcancelled_bias = b[kDcancelledBias].data;
   return buffers;
 }
 

@@ -39,6 +39,8 @@ enum Operand {
   kDgate,
   kMeanSums,
   kGateSums,
+  kCancelledBias,
+  kDcancelledBias,
   kXAgain,
   kWorkspace,
   kOperandCount
@@ -98,6 +100,8 @@ inline constexpr ByOperand<OperandSpec> kOperands = {{
     {kDgate, "dgate", Form::kPerSample},
     {kMeanSums, "mean_sums", Form::kSampleSums},
     {kGateSums, "gate_sums", Form::kSampleSums},
+    {kCancelledBias, "cancelled_bias", Form::kVector},
+    {kDcancelledBias, "dcancelled_bias", Form::kVector},
     {kXAgain, "x_again", Form::kLikeX},
     {kWorkspace, "workspace", Form::kWorkspaceBytes},
 }};

@@ -72,11 +72,12 @@ class ForwardChannel {
       : channel_(channel),
         normalization_{LoadOr<Real>(args.scale, channel, 1), LoadOr<Real>(args.offset, channel, 0)},
         old_mean_(LoadOr<Real>(args.mean, channel, kNan)),
-        old_variance_(LoadOr<Real>(args.variance, channel, kNan)) {}
+        old_variance_(LoadOr<Real>(args.variance, channel, kNan)),
+        cancelled_bias_(LoadOr<Real>(args.cancelled_bias, channel, 0)) {}
 
   FBN_HOST_DEVICE Affine<Real> Resolve(const Problem& p, const Partial& moments) {
     const double variance = moments.second / moments.count;
-    const bool finite = std::isfinite(moments.first) && std::isfinite(variance);
+    const bool finite = std::isfinite(moments.first + cancelled_bias_) && std::isfinite(variance);
     count_ = moments.count;
     // Merging the parts' means leaves noise far below what float32 sums resolve. It shows only
     // where the mean is 0.
@@ -97,7 +98,8 @@ class ForwardChannel {
     StoreIfWanted<Real>(args.saved_mean, channel_, normalization_.mean);
     StoreIfWanted<Real>(args.saved_inv_variance, channel_, normalization_.inv_variance);
     StoreIfWanted<double>(args.reserve, channel_, normalization_.residual);
-    StoreRunning(p, args, mean_, variance_ * (p.bessel ? BesselCorrection(count_) : 1));
+    StoreRunning(p, args, mean_ + cancelled_bias_,
+                 variance_ * (p.bessel ? BesselCorrection(count_) : 1));
   }
 
   FBN_HOST_DEVICE void StoreRunning(const Problem& p, const ForwardArgs& args, double batch_mean,
@@ -120,6 +122,7 @@ class ForwardChannel {
   Normalization<Real> normalization_;
   Real old_mean_;
   Real old_variance_;
+  Real cancelled_bias_;
   double count_ = 0;
   double mean_ = 0;
   double variance_ = 0;
@@ -161,6 +164,7 @@ class BackwardChannel {
   FBN_HOST_DEVICE void Store(const Problem& /*p*/, const BackwardArgs& args) const {
     StoreBlended<Real>(args.dscale, channel_, ScaleGradient(), args.parameter_blend);
     StoreBlended<Real>(args.doffset, channel_, sums_.first, args.parameter_blend);
+    if (args.dcancelled_bias) static_cast<Real*>(args.dcancelled_bias)[channel_] = SumOfDx();
   }
 
  private:
@@ -174,6 +178,15 @@ class BackwardChannel {
     if (sums_.count == 0) return 0;  // An empty batch's statistics are NaN.
     const double centered = residual_ == 0 ? sums_.second : sums_.second - residual_ * sums_.first;
     return centered * normalization_.inv_variance;
+  }
+
+  // In training its terms cancel, and only their rounding is left. That must not be dropped: an
+  // optimizer that divides by the gradient's norm would turn exact zeros into NaN.
+  FBN_HOST_DEVICE Real SumOfDx() const {
+    if (sums_.count == 0) return 0;
+    const Real gain = normalization_.scale * normalization_.inv_variance;
+    const auto rounding = [gain](Real sum) { return std::fma(gain, sum, -(gain * sum)); };
+    return rounding(static_cast<Real>(sums_.first)) + rounding(static_cast<Real>(ScaleGradient()));
   }
 
   int64_t channel_;

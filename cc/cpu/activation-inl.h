@@ -11,56 +11,56 @@ namespace fbn::cpu::HWY_NAMESPACE {
 // How the activation acts. The common ways get loops of their own: choosing per vector nearly
 // doubles a cheap activation's time. kMask is ReLU after an add, which training keeps as bits.
 // kInput is any activation before the norm, and none after it.
-enum class Gate { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kHardSilu, kMask, kInput, kAny };
+enum class Loop { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kHardSilu, kMask, kInput, kAny };
 
-constexpr bool MayHaveSideInput(Gate gate) {
-  return gate == Gate::kNone || gate == Gate::kMask || gate == Gate::kInput || gate == Gate::kAny;
+constexpr bool MayHaveSideInput(Loop loop) {
+  return loop == Loop::kNone || loop == Loop::kMask || loop == Loop::kInput || loop == Loop::kAny;
 }
 
 // To keep the build short, the rarer gates share kAny's loop where speed is beside the point: in
 // float64, and on the fallback for processors that TensorFlow itself does not run on.
-template <class T, Gate kGate>
-inline constexpr Gate kOwnLoop = sizeof(T) < 8 && HWY_TARGET != HWY_SSE2 ? kGate : Gate::kAny;
+template <class T, Loop kLoop>
+inline constexpr Loop kOwnLoop = sizeof(T) < 8 && HWY_TARGET != HWY_SSE2 ? kLoop : Loop::kAny;
 
-constexpr Gate GateOf(const Problem& p) {
-  if (ActivatesInput(p)) return Gate::kInput;
-  if (DropsPadding(p)) return Gate::kAny;
-  if (p.activation == FBN_ACTIVATION_NONE) return Gate::kNone;
-  if (p.has_side_input) return KeepsMask(p) ? Gate::kMask : Gate::kAny;
-  if (p.activation == FBN_ACTIVATION_RELU) return Gate::kRelu;
-  if (p.activation == FBN_ACTIVATION_RELU6) return Gate::kRelu6;
-  if (p.activation == FBN_ACTIVATION_LEAKY_RELU) return Gate::kLeakyRelu;
-  if (p.activation == FBN_ACTIVATION_SILU) return Gate::kSilu;
-  if (p.activation == FBN_ACTIVATION_HARD_SILU) return Gate::kHardSilu;
-  return Gate::kAny;
+constexpr Loop LoopOf(const Problem& p) {
+  if (ActivatesInput(p)) return Loop::kInput;
+  if (DropsPadding(p)) return Loop::kAny;
+  if (p.activation == FBN_ACTIVATION_NONE) return Loop::kNone;
+  if (p.has_side_input) return KeepsMask(p) ? Loop::kMask : Loop::kAny;
+  if (p.activation == FBN_ACTIVATION_RELU) return Loop::kRelu;
+  if (p.activation == FBN_ACTIVATION_RELU6) return Loop::kRelu6;
+  if (p.activation == FBN_ACTIVATION_LEAKY_RELU) return Loop::kLeakyRelu;
+  if (p.activation == FBN_ACTIVATION_SILU) return Loop::kSilu;
+  if (p.activation == FBN_ACTIVATION_HARD_SILU) return Loop::kHardSilu;
+  return Loop::kAny;
 }
 
-// Calls function(the gate, as a constant).
+// Calls function(the loop, as a constant).
 template <class T, class Function>
-HWY_INLINE void WithGate(Gate gate, const Function& function) {
-  switch (gate) {
-    case Gate::kNone:
-      return function(std::integral_constant<Gate, Gate::kNone>());
-    case Gate::kRelu:
-      return function(std::integral_constant<Gate, Gate::kRelu>());
-    case Gate::kRelu6:
-      return function(std::integral_constant<Gate, kOwnLoop<T, Gate::kRelu6>>());
-    case Gate::kLeakyRelu:
-      return function(std::integral_constant<Gate, kOwnLoop<T, Gate::kLeakyRelu>>());
-    case Gate::kSilu:
-      return function(std::integral_constant<Gate, kOwnLoop<T, Gate::kSilu>>());
-    case Gate::kHardSilu:
-      return function(std::integral_constant<Gate, kOwnLoop<T, Gate::kHardSilu>>());
-    case Gate::kMask:
-      return function(std::integral_constant<Gate, Gate::kMask>());
-    case Gate::kInput:
-      return function(std::integral_constant<Gate, Gate::kInput>());
-    case Gate::kAny:
-      return function(std::integral_constant<Gate, Gate::kAny>());
+HWY_INLINE void WithLoop(Loop loop, const Function& function) {
+  switch (loop) {
+    case Loop::kNone:
+      return function(std::integral_constant<Loop, Loop::kNone>());
+    case Loop::kRelu:
+      return function(std::integral_constant<Loop, Loop::kRelu>());
+    case Loop::kRelu6:
+      return function(std::integral_constant<Loop, kOwnLoop<T, Loop::kRelu6>>());
+    case Loop::kLeakyRelu:
+      return function(std::integral_constant<Loop, kOwnLoop<T, Loop::kLeakyRelu>>());
+    case Loop::kSilu:
+      return function(std::integral_constant<Loop, kOwnLoop<T, Loop::kSilu>>());
+    case Loop::kHardSilu:
+      return function(std::integral_constant<Loop, kOwnLoop<T, Loop::kHardSilu>>());
+    case Loop::kMask:
+      return function(std::integral_constant<Loop, Loop::kMask>());
+    case Loop::kInput:
+      return function(std::integral_constant<Loop, Loop::kInput>());
+    case Loop::kAny:
+      return function(std::integral_constant<Loop, Loop::kAny>());
   }
 }
 
-// For Gate::kAny it chooses per vector.
+// For Loop::kAny it chooses per vector.
 template <class T>
 class Activation {
   using D = TagOf<T>;
@@ -71,8 +71,8 @@ class Activation {
   explicit Activation(const ActivationChoice& choice)
       : kind_(choice.kind), negative_slope_(static_cast<Real>(choice.negative_slope)) {}
 
-  HWY_INLINE V Value(Gate gate, V v) const {
-    switch (Kind(gate)) {
+  HWY_INLINE V Value(Loop loop, V v) const {
+    switch (Kind(loop)) {
       case FBN_ACTIVATION_NONE:
         return v;
       case FBN_ACTIVATION_RELU:
@@ -98,8 +98,8 @@ class Activation {
   }
 
   // dy times the slope at v. As in cc/core, ReLU and ReLU6 select.
-  HWY_INLINE V Gradient(Gate gate, V v, V dy) const {
-    switch (Kind(gate)) {
+  HWY_INLINE V Gradient(Loop loop, V v, V dy) const {
+    switch (Kind(loop)) {
       case FBN_ACTIVATION_NONE:
         return dy;
       case FBN_ACTIVATION_RELU:
@@ -125,24 +125,24 @@ class Activation {
   }
 
  private:
-  // A constant, unless the gate is kAny.
-  HWY_INLINE fbn_activation Kind(Gate gate) const {
-    switch (gate) {
-      case Gate::kNone:
-      case Gate::kInput:
+  // A constant, unless the loop is kAny.
+  HWY_INLINE fbn_activation Kind(Loop loop) const {
+    switch (loop) {
+      case Loop::kNone:
+      case Loop::kInput:
         return FBN_ACTIVATION_NONE;
-      case Gate::kRelu:
-      case Gate::kMask:
+      case Loop::kRelu:
+      case Loop::kMask:
         return FBN_ACTIVATION_RELU;
-      case Gate::kRelu6:
+      case Loop::kRelu6:
         return FBN_ACTIVATION_RELU6;
-      case Gate::kLeakyRelu:
+      case Loop::kLeakyRelu:
         return FBN_ACTIVATION_LEAKY_RELU;
-      case Gate::kSilu:
+      case Loop::kSilu:
         return FBN_ACTIVATION_SILU;
-      case Gate::kHardSilu:
+      case Loop::kHardSilu:
         return FBN_ACTIVATION_HARD_SILU;
-      case Gate::kAny:
+      case Loop::kAny:
         break;
     }
     return kind_;
@@ -260,23 +260,23 @@ class CalledActivation {
  public:
   explicit CalledActivation(const ActivationChoice& choice) : any_(choice) {}
 
-  HWY_INLINE V Value(Gate gate, V v) const {
-    return gate == Gate::kAny ? AnyValue(any_, v) : any_.Value(gate, v);
+  HWY_INLINE V Value(Loop loop, V v) const {
+    return loop == Loop::kAny ? AnyValue(any_, v) : any_.Value(loop, v);
   }
-  HWY_INLINE V Gradient(Gate gate, V v, V dy) const {
-    return gate == Gate::kAny ? AnyGradient(any_, v, dy) : any_.Gradient(gate, v, dy);
+  HWY_INLINE V Gradient(Loop loop, V v, V dy) const {
+    return loop == Loop::kAny ? AnyGradient(any_, v, dy) : any_.Gradient(loop, v, dy);
   }
 
  private:
-  static HWY_NOINLINE V AnyValue(Activation<T> any, V v) { return any.Value(Gate::kAny, v); }
+  static HWY_NOINLINE V AnyValue(Activation<T> any, V v) { return any.Value(Loop::kAny, v); }
   static HWY_NOINLINE V AnyGradient(Activation<T> any, V v, V dy) {
-    return any.Gradient(Gate::kAny, v, dy);
+    return any.Gradient(Loop::kAny, v, dy);
   }
 
   Activation<T> any_;
 };
 
-// What comes before the norm. For any other gate than kInput it does nothing.
+// What comes before the norm. For any other loop than kInput it does nothing.
 template <class T>
 class InputStep {
   using V = VecOf<T>;
@@ -285,17 +285,17 @@ class InputStep {
   explicit InputStep(const Problem& p)
       : activation_(InputActivationOf(p)), is_relu_(p.input_activation == FBN_ACTIVATION_RELU) {}
 
-  HWY_INLINE V Value(Gate gate, V x, V bias) const {
-    if (gate != Gate::kInput) return x;
+  HWY_INLINE V Value(Loop loop, V x, V bias) const {
+    if (loop != Loop::kInput) return x;
     const V v = hn::Add(x, bias);
-    return HWY_LIKELY(is_relu_) ? activation_.Value(Gate::kRelu, v)
-                                : activation_.Value(Gate::kAny, v);
+    return HWY_LIKELY(is_relu_) ? activation_.Value(Loop::kRelu, v)
+                                : activation_.Value(Loop::kAny, v);
   }
-  HWY_INLINE V Gradient(Gate gate, V x, V bias, V dy) const {
-    if (gate != Gate::kInput) return dy;
+  HWY_INLINE V Gradient(Loop loop, V x, V bias, V dy) const {
+    if (loop != Loop::kInput) return dy;
     const V v = hn::Add(x, bias);
-    return HWY_LIKELY(is_relu_) ? activation_.Gradient(Gate::kRelu, v, dy)
-                                : activation_.Gradient(Gate::kAny, v, dy);
+    return HWY_LIKELY(is_relu_) ? activation_.Gradient(Loop::kRelu, v, dy)
+                                : activation_.Gradient(Loop::kAny, v, dy);
   }
 
  private:

@@ -8,15 +8,15 @@ HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
 
 // Arguments come by value, or every vector store would make the compiler load them again.
-template <class T, Gate kGate, class MakeChannels>
+template <class T, Loop kLoop, class MakeChannels>
 void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients k, const Span span,
                    const MakeChannels& make_channels) {
   const TagOf<T> d;
   const Activation<T> activation(ActivationOf(p));
   const InputStep<T> input(p);
   const size_t ahead = PrefetchBytes(span.many_streams);
-  const void* const side_input = MayHaveSideInput(kGate) ? args.side_input : nullptr;
-  const bool adds_after = kGate == Gate::kAny && AddsAfter(p);
+  const void* const side_input = MayHaveSideInput(kLoop) ? args.side_input : nullptr;
+  const bool adds_after = kLoop == Loop::kAny && AddsAfter(p);
   uint8_t* const mask = MaskIn(p, args.reserve);
   alignas(64) T scratch[3][kBlock];
   OutputBlocks<T> y(args.y, args.blend, span.around_cache, scratch[2]);
@@ -27,23 +27,23 @@ void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients 
                  y.Open(start, size);
                  uint64_t positive = 0;
                  for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
-                   auto v = input.Value(kGate, Load(x + i), channels.Get(k.input_bias));
+                   auto v = input.Value(kLoop, Load(x + i), channels.Get(k.input_bias));
                    v = hn::MulAdd(hn::Sub(v, channels.Get(k.mean)), channels.Get(k.gain),
                                   channels.Get(k.bias));
-                   if (kGate == Gate::kMask || (side && !adds_after))
+                   if (kLoop == Loop::kMask || (side && !adds_after))
                      v = hn::Add(v, Load(side + i));
-                   if (kGate == Gate::kMask)
+                   if (kLoop == Loop::kMask)
                      positive |= hn::BitsFromMask(d, hn::Gt(v, hn::Zero(d))) << i;
-                   v = activation.Value(kGate, v);
+                   v = activation.Value(kLoop, v);
                    y.Put(i, adds_after ? hn::Add(v, Load(side + i)) : v);
                  }
                  y.Close(start, size);
-                 if (kGate == Gate::kMask && mask) cursor.Write(mask, positive, size);
+                 if (kLoop == Loop::kMask && mask) cursor.Write(mask, positive, size);
                });
   if (span.around_cache) hwy::FlushStream();
 }
 
-template <class T, Gate kGate, class MakeChannels>
+template <class T, Loop kLoop, class MakeChannels>
 void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coefficients k,
                        const Span span, const MakeChannels& make_channels) {
   const TagOf<T> d;
@@ -52,9 +52,9 @@ void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coeffici
   const size_t ahead = PrefetchBytes(span.many_streams);
   const bool training = p.training;
   const bool by_result = GatesByResult(p, args);
-  const bool adds_after = kGate == Gate::kAny && AddsAfter(p);
+  const bool adds_after = kLoop == Loop::kAny && AddsAfter(p);
   const void* const side_input =
-      kGate == Gate::kAny && RereadsSideInput(p) ? args.side_input : nullptr;
+      kLoop == Loop::kAny && RereadsSideInput(p) ? args.side_input : nullptr;
   const uint8_t* const mask = MaskIn(p, args.reserve);
   alignas(64) T scratch[5][kBlock];
   OutputBlocks<T> dx(args.dx, args.data_blend, span.around_cache, scratch[3]);
@@ -65,27 +65,27 @@ void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coeffici
         const T* x = InputBlock(args.x, start, size, ahead, scratch[0]);
         const T* dy = InputBlock(args.dy, start, size, ahead, scratch[1]);
         const T* side = InputBlock(side_input, start, size, ahead, scratch[2]);
-        const uint64_t positive = kGate == Gate::kMask ? cursor.Read(mask, size) : 0;
+        const uint64_t positive = kLoop == Loop::kMask ? cursor.Read(mask, size) : 0;
         dx.Open(start, size);
         if (args.dz) dz.Open(start, size);
         for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
           const auto raw = Load(x + i), input_bias = channels.Get(k.input_bias);
-          const auto centered = hn::Sub(input.Value(kGate, raw, input_bias), channels.Get(k.mean));
+          const auto centered = hn::Sub(input.Value(kLoop, raw, input_bias), channels.Get(k.mean));
           const auto gain = channels.Get(k.gain);
           auto g = Load(dy + i);
-          if (kGate == Gate::kMask) {
+          if (kLoop == Loop::kMask) {
             g = KeptAt(d, positive >> i, g);
-          } else if (kGate != Gate::kNone) {
+          } else if (kLoop != Loop::kNone) {
             const auto normalized =
                 by_result ? raw : hn::MulAdd(centered, gain, channels.Get(k.bias));
-            g = activation.Gradient(kGate, side ? hn::Add(normalized, Load(side + i)) : normalized,
+            g = activation.Gradient(kLoop, side ? hn::Add(normalized, Load(side + i)) : normalized,
                                     g);
           }
           const auto side_gradient = adds_after ? Load(dy + i) : g;  // Before dx overwrites it.
           g = training ? hn::MulAdd(hn::MulAdd(centered, channels.Get(k.slope), g), gain,
                                     channels.Get(k.constant))
                        : hn::Mul(g, gain);
-          dx.Put(i, input.Gradient(kGate, raw, input_bias, g));
+          dx.Put(i, input.Gradient(kLoop, raw, input_bias, g));
           if (args.dz) dz.Put(i, side_gradient);
         }
         dx.Close(start, size);
@@ -99,8 +99,8 @@ void Normalize(const Problem& p, const ForwardArgs& args, const Coefficients& k,
   // Inference keeps no mask, but that loop serves it too.
   const bool is_relu_of_sum = AddsBefore(p) && p.activation == FBN_ACTIVATION_RELU;
   WithChannels<T>(p, [&](const auto& make_channels) HWY_ATTR {
-    WithGate<T>(is_relu_of_sum ? Gate::kMask : GateOf(p), [&](auto gate) HWY_ATTR {
-      NormalizeSpan<T, gate>(p, args, k, span, make_channels);
+    WithLoop<T>(is_relu_of_sum ? Loop::kMask : LoopOf(p), [&](auto loop) HWY_ATTR {
+      NormalizeSpan<T, loop>(p, args, k, span, make_channels);
     });
   });
 }
@@ -109,8 +109,8 @@ template <class T>
 void InputGradient(const Problem& p, const BackwardArgs& args, const Coefficients& k,
                    const Span& span) {
   WithChannels<T>(p, [&](const auto& make_channels) HWY_ATTR {
-    WithGate<T>(GateOf(p), [&](auto gate) HWY_ATTR {
-      InputGradientSpan<T, gate>(p, args, k, span, make_channels);
+    WithLoop<T>(LoopOf(p), [&](auto loop) HWY_ATTR {
+      InputGradientSpan<T, loop>(p, args, k, span, make_channels);
     });
   });
 }

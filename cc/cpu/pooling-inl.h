@@ -9,9 +9,9 @@ HWY_BEFORE_NAMESPACE();
 namespace fbn::cpu::HWY_NAMESPACE {
 
 // Only these cases are unrolled, which keeps the build short.
-template <Gate kGate, class AnyColumn>
+template <Loop kLoop, class AnyColumn>
 inline constexpr bool kIsUsual =
-    (kGate == Gate::kRelu || kGate == Gate::kInput) && AnyColumn::kIsWhole;
+    (kLoop == Loop::kRelu || kLoop == Loop::kInput) && AnyColumn::kIsWhole;
 
 // Calls function(index, its place) for the span's indices, which count places in images of this
 // size.
@@ -53,7 +53,7 @@ struct Maximum {
   VecOf<T> tap;
 };
 
-template <class T, Gate kGate>
+template <class T, Loop kLoop>
 void PoolRows(const Problem p, const ForwardArgs args, const Coefficients k, const Span span) {
   const TagOf<T> d;
   const Activation<T> activation(ActivationOf(p));
@@ -74,12 +74,12 @@ void PoolRows(const Problem p, const ForwardArgs args, const Coefficients k, con
       Maximum<T> maximum{least, hn::Zero(d), hn::Zero(d)};
       const auto offer = [&](int64_t from, int number, bool is_first) FBN_LOOP_BODY {
         const auto x = column.Get(args.x, from);
-        const auto centered = hn::Sub(input.Value(kGate, x, column.Of(k.input_bias)), mean);
-        const auto y = activation.Value(kGate, hn::MulAdd(centered, gain, bias));
+        const auto centered = hn::Sub(input.Value(kLoop, x, column.Of(k.input_bias)), mean);
+        const auto y = activation.Value(kLoop, hn::MulAdd(centered, gain, bias));
         if (unpooled) column.Put(y, unpooled, from, span.around_cache);
         maximum.Offer(Rounded<T>(y), x, number, is_first, nan_wins);
       };
-      if (kIsUsual<kGate, decltype(column)> && is_inside) {
+      if (kIsUsual<kLoop, decltype(column)> && is_inside) {
 #pragma GCC unroll 9
         for (int number = 0; number < kTaps; ++number) {
           const int i = number / kLargestWindow, j = number % kLargestWindow;
@@ -108,7 +108,7 @@ void PoolRows(const Problem p, const ForwardArgs args, const Coefficients k, con
 }
 
 // A cell's pixels share their windows, which are therefore read once for all four.
-template <class T, Gate kGate>
+template <class T, Loop kLoop>
 void PooledInputGradientCells(const Problem p, const BackwardArgs args, const Coefficients k,
                               const Span span) {
   const TagOf<T> d;
@@ -147,16 +147,16 @@ void PooledInputGradientCells(const Problem p, const BackwardArgs args, const Co
           const auto finish = [&](int i) FBN_LOOP_BODY {
             if (pixels[i].is_padding) return;
             const auto x = column.Get(args.x, pixels[i].row), input_bias = column.Of(k.input_bias);
-            const auto centered = hn::Sub(input.Value(kGate, x, input_bias), mean);
+            const auto centered = hn::Sub(input.Value(kLoop, x, input_bias), mean);
             if (p.keeps_unpooled)
               sums[i] = hn::Add(sums[i], column.Get(args.dunpooled, pixels[i].row));
-            const auto g = activation.Gradient(kGate, hn::MulAdd(centered, gain, bias), sums[i]);
+            const auto g = activation.Gradient(kLoop, hn::MulAdd(centered, gain, bias), sums[i]);
             const auto dx = p.training ? hn::MulAdd(hn::MulAdd(centered, slope, g), gain, constant)
                                        : hn::Mul(g, gain);
-            column.Put(input.Gradient(kGate, x, input_bias, dx), args.dx, pixels[i].row,
+            column.Put(input.Gradient(kLoop, x, input_bias, dx), args.dx, pixels[i].row,
                        span.around_cache);
           };
-          if constexpr (kIsUsual<kGate, decltype(column)>) {
+          if constexpr (kIsUsual<kLoop, decltype(column)>) {
 #pragma GCC unroll 4
             for (int i = 0; i < kCellPixels; ++i) finish(i);
           } else {
@@ -169,18 +169,18 @@ void PooledInputGradientCells(const Problem p, const BackwardArgs args, const Co
 
 template <class T>
 void Pool(const Problem& p, const ForwardArgs& args, const Coefficients& k, const Span& span) {
-  if (ActivatesInput(p)) return PoolRows<T, Gate::kInput>(p, args, k, span);
+  if (ActivatesInput(p)) return PoolRows<T, Loop::kInput>(p, args, k, span);
   const bool is_relu = p.activation == FBN_ACTIVATION_RELU;
-  (is_relu ? PoolRows<T, Gate::kRelu> : PoolRows<T, Gate::kAny>)(p, args, k, span);
+  (is_relu ? PoolRows<T, Loop::kRelu> : PoolRows<T, Loop::kAny>)(p, args, k, span);
 }
 
 template <class T>
 void PooledInputGradient(const Problem& p, const BackwardArgs& args, const Coefficients& k,
                          const Span& span) {
-  if (ActivatesInput(p)) return PooledInputGradientCells<T, Gate::kInput>(p, args, k, span);
+  if (ActivatesInput(p)) return PooledInputGradientCells<T, Loop::kInput>(p, args, k, span);
   const bool is_relu = p.activation == FBN_ACTIVATION_RELU;
-  (is_relu ? PooledInputGradientCells<T, Gate::kRelu>
-           : PooledInputGradientCells<T, Gate::kAny>)(p, args, k, span);
+  (is_relu ? PooledInputGradientCells<T, Loop::kRelu>
+           : PooledInputGradientCells<T, Loop::kAny>)(p, args, k, span);
 }
 
 }  // namespace fbn::cpu::HWY_NAMESPACE

@@ -14,8 +14,8 @@ namespace fbn::cpu::HWY_NAMESPACE {
 template <class T, class Function>
 HWY_INLINE void WithSampledGate(const Problem& p, const Function& function) {
   if (p.activation == FBN_ACTIVATION_SILU)
-    return function(std::integral_constant<Gate, kOwnLoop<T, Gate::kSilu>>());
-  function(std::integral_constant<Gate, Gate::kAny>());
+    return function(std::integral_constant<Loop, kOwnLoop<T, Loop::kSilu>>());
+  function(std::integral_constant<Loop, Loop::kAny>());
 }
 
 // What belongs to a vector of a pixel's channels.
@@ -107,7 +107,7 @@ void GatedInputGradient(const Problem& p, const BackwardArgs& given, const Coeff
 }
 
 // Sums a few vectors in Real, and adds those sums in float64.
-template <class T, Gate kGate>
+template <class T, Loop kLoop>
 class SampleSummer {
   using V = VecOf<T>;
   using Real = RealOf<T>;
@@ -178,8 +178,8 @@ class SampleSummer {
       centered = hn::IfThenElseZero(exists, centered), dy = hn::IfThenElseZero(exists, dy);
     }
     const auto v = hn::MulAdd(centered, at.OfChannel(k_.gain), at.OfChannel(k_.bias));
-    const auto g = activation_.Gradient(kGate, v, dy);
-    terms.value = hn::MulAdd(dy, activation_.Value(kGate, v), terms.value);
+    const auto g = activation_.Gradient(kLoop, v, dy);
+    terms.value = hn::MulAdd(dy, activation_.Value(kLoop, v), terms.value);
     terms.first = hn::Add(terms.first, g);
     terms.second = hn::MulAdd(g, centered, terms.second);
   }

@@ -142,7 +142,7 @@ HWY_INLINE void FlushMoments(int64_t rows, V shift, V sum, V squares, const Colu
   }
 }
 
-template <class T, bool kManyStreams, Gate kGate>
+template <class T, bool kManyStreams, Loop kLoop>
 void AddMomentsOf(const Problem& p, const void* x, const Coefficients& columns,
                   const Matrix& matrix, const ColumnSums& sums) {
   const TagOf<T> d;
@@ -156,14 +156,14 @@ void AddMomentsOf(const Problem& p, const void* x, const Coefficients& columns,
         static_cast<const RealOf<T>*>(columns.input_bias) + matrix.EntryOf(tile.column);
     const T* const first = values.Next(lookahead.Next());
     ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
-      shift[i] = input.Value(kGate, Load(first + at), Load(bias + at));
+      shift[i] = input.Value(kLoop, Load(first + at), Load(bias + at));
       sum[i] = squares[i] = hn::Zero(d);
     });
     for (int64_t row = 1; row < rows; ++row) {
       const T* const next = values.Next(lookahead.Next());
       ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
         const auto deviation =
-            hn::Sub(input.Value(kGate, Load(next + at), Load(bias + at)), shift[i]);
+            hn::Sub(input.Value(kLoop, Load(next + at), Load(bias + at)), shift[i]);
         sum[i] = hn::Add(sum[i], deviation);
         squares[i] = hn::MulAdd(deviation, deviation, squares[i]);
       });
@@ -177,8 +177,8 @@ void AddMomentsOf(const Problem& p, const void* x, const Coefficients& columns,
 template <class T, bool kManyStreams>
 void AddMoments(const Problem& p, const void* x, const Coefficients& columns, const Matrix& matrix,
                 const ColumnSums& sums) {
-  (ActivatesInput(p) ? AddMomentsOf<T, kManyStreams, Gate::kInput>
-                     : AddMomentsOf<T, kManyStreams, Gate::kNone>)(p, x, columns, matrix, sums);
+  (ActivatesInput(p) ? AddMomentsOf<T, kManyStreams, Loop::kInput>
+                     : AddMomentsOf<T, kManyStreams, Loop::kNone>)(p, x, columns, matrix, sums);
 }
 
 // The ReLU mask's bits for the vectors of a TileReader.
@@ -230,15 +230,15 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
   TileReader<T, kManyStreams> dy(p, args.dy, matrix);
   TileReader<T, kManyStreams> side(p, args.side_input, matrix);
   TileMask mask(p, args.reserve, matrix);
-  WithGate<T>(GateOf(p), [&](auto gate) HWY_ATTR {
+  WithLoop<T>(LoopOf(p), [&](auto loop) HWY_ATTR {
     Lookahead<T> lookahead(matrix);
-    const bool adds = gate == Gate::kAny && RereadsSideInput(p);
-    const bool drops = (gate == Gate::kAny || gate == Gate::kInput) && DropsPadding(p);
+    const bool adds = loop == Loop::kAny && RereadsSideInput(p);
+    const bool drops = (loop == Loop::kAny || loop == Loop::kInput) && DropsPadding(p);
     ForEachTile<T, kManyStreams>(matrix, [&](const Tile& tile, int64_t rows) FBN_LOOP_BODY {
       auto xs = x.Open(tile, rows);
       auto dys = dy.Open(tile, rows);
       auto sides = adds || drops ? side.Open(tile, rows) : xs;
-      if (gate == Gate::kMask) mask.Open(tile);
+      if (loop == Loop::kMask) mask.Open(tile);
       const int64_t entry = matrix.EntryOf(tile.column);
       VecOf<T> mean[kTileVectors<T>], gain[kTileVectors<T>], bias[kTileVectors<T>];
       VecOf<T> sum[kTileVectors<T>], products[kTileVectors<T>];
@@ -253,17 +253,17 @@ void AddGradientSums(const Problem& p, const BackwardArgs& args, const Coefficie
         const T* const x_row = xs.Next(ahead);
         const T* const dy_row = dys.Next(ahead);
         const T* const side_row = adds || drops ? sides.Next(ahead) : nullptr;
-        const uint32_t positive = gate == Gate::kMask ? mask.Next() : 0;
+        const uint32_t positive = loop == Loop::kMask ? mask.Next() : 0;
         ForEachVector<T>([&](int i, int64_t at) FBN_LOOP_BODY {
           const auto input_bias = Load(static_cast<const Real*>(columns.input_bias) + entry + at);
-          const auto centered = hn::Sub(input.Value(gate, Load(x_row + at), input_bias), mean[i]);
+          const auto centered = hn::Sub(input.Value(loop, Load(x_row + at), input_bias), mean[i]);
           auto g = Load(dy_row + at);
-          if (gate == Gate::kMask) {
+          if (loop == Loop::kMask) {
             g = KeptAt(d, positive >> at, g);
-          } else if (gate != Gate::kNone) {
+          } else if (loop != Loop::kNone) {
             const auto normalized = hn::MulAdd(centered, gain[i], bias[i]);
             g = activation.Gradient(
-                gate, adds ? hn::Add(normalized, Load(side_row + at)) : normalized, g);
+                loop, adds ? hn::Add(normalized, Load(side_row + at)) : normalized, g);
           }
           if (drops) g = hn::IfThenZeroElse(hn::IsNegative(Load(side_row + at)), g);
           sum[i] = hn::Add(sum[i], g);

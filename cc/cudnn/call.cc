@@ -76,7 +76,7 @@ class Steps {
   }
 
   // Writes the workspace's `gated`, and spoils its `result`.
-  Status Gate(const BackwardArgs& given) {
+  Status ApplySlope(const BackwardArgs& given) {
     BackwardArgs args = FBN_BACKWARD_ARGS_INIT;
     args.dy = given.dy;
     Problem p = AsInference(c_.p.training ? 0 : c_.p.epsilon);
@@ -223,7 +223,7 @@ Status Call::Backward(const BackwardArgs& args) const {
     if (engine.fuses()) {
       gated = b.dz = place(args.dz, w.gated);
     } else if (p.activation != FBN_ACTIVATION_NONE) {
-      FBN_TRY(steps.Gate(args));
+      FBN_TRY(steps.ApplySlope(args));
       gated = b.dy = w.gated;
     }
     return engine.Backward(handle, b, epsilon);

@@ -18,8 +18,8 @@
  * captured in a CUDA graph, and gives the same bits each time on the same device. Only the first
  * calls on a device allocate, to load its kernels.
  *
- * Start each struct from its FBN_*_INIT. Later versions only append members, and go by
- * struct_size to tell which ones a caller knows. */
+ * Start each struct from its FBN_*_INIT. Compile against the header that came with the library:
+ * a struct of another size is an error. */
 #ifndef FUSED_BN_H_
 #define FUSED_BN_H_
 

@@ -1,24 +1,25 @@
-// What libfused_bn.so exports for this project's own callers. It is not shipped, and may change.
+// What libfused_bn.so exports for this project's own callers. It may change.
+// benchbn reads it with cffi, so it is C, but for references.
 #pragma once
 
 #include "cc/include/fused_bn.h"
 
-struct fbn_private_traits {
+typedef struct fbn_private_traits {
   // Has our arithmetic and the reserve of reserve.h, whose sizes follow from the problem alone.
   // Takes every problem, and runs the phases of synchronized training.
   bool is_native;
   bool runs_under_xla;
   bool writes_in_place;  // At no cost.
   bool gates_relu_by_y;  // In training.
-};
+} fbn_private_traits;
 
 // What backward reads besides dy, x and the vectors.
-struct fbn_private_needs {
+typedef struct fbn_private_needs {
   bool side_input;
   bool y;
   bool mask;        // The ReLU mask of reserve.h.
   bool y_suffices;  // For dx and dz, in place of x and the side input.
-};
+} fbn_private_needs;
 
 // TensorFlow's own pooling differs by where it runs.
 enum fbn_private_nan_rule {
@@ -29,7 +30,7 @@ enum fbn_private_nan_rule {
 
 // Max pooling with stride 2 after the activation, with no side input. y and dy then
 // have the pooled size. Of equal values, the first in a window wins.
-struct fbn_private_pooling {
+typedef struct fbn_private_pooling {
   int32_t height;  // Of x. Each is from 1 to 2^29.
   int32_t width;
   int32_t pooled_height;
@@ -40,10 +41,10 @@ struct fbn_private_pooling {
   int32_t pads_with_zeros;  // Or else padding takes no part.
   int32_t nan_rule;
   int32_t channels_first;  // Then `inner` is height * width. Otherwise `outer` is a multiple of it.
-};
+} fbn_private_pooling;
 
 // What enable() adds to a problem, which the caller has checked. All zeros add nothing.
-struct fbn_private_neighbours {
+typedef struct fbn_private_neighbours {
   fbn_private_pooling pooling;
   int32_t keeps_unpooled;  // With pooling: there is a second result, and a second gradient.
   // Unless it is none, input_activation(x + input_bias) is normalized, and `activation` is none.
@@ -52,10 +53,10 @@ struct fbn_private_neighbours {
   // Gives each element a sample index, by cutting `outer` into this many runs. Either `inner` is 1,
   // or a run is. It goes with no other neighbour, and no side input.
   int64_t samples;
-};
+} fbn_private_neighbours;
 
 // Their buffers. Below, `a` is what the call would give without neighbours.
-struct fbn_private_buffers {
+typedef struct fbn_private_buffers {
   void* unpooled;  // Like x: a. All after these two have the parameters' type.
   void* dunpooled;
   void* input_bias;  // [channels]. It and its gradient may be null.
@@ -67,7 +68,10 @@ struct fbn_private_buffers {
   // [samples, 2, channels]: each sample's share of backward's sums, for a dmeans or a gate of 1.
   void* mean_sums;
   void* gate_sums;
-};
+  // [channels], in training: x + cancelled_bias is normalized. The saved mean is still that of x.
+  void* cancelled_bias;
+  void* dcancelled_bias;
+} fbn_private_buffers;
 
 extern "C" {
 
@@ -78,7 +82,7 @@ FBN_EXPORT fbn_private_needs fbn_private_backward_needs(const char* backend, con
                                                         bool add_after_activation, bool pools);
 
 // Whether the GPU's driver is new enough to compile this build's PTX.
-FBN_EXPORT int32_t fbn_private_driver_takes_ptx();
+FBN_EXPORT int32_t fbn_private_driver_takes_ptx(void);
 
 // As the public functions, with neighbours. Nothing can then be blended or in place, and with
 // pooling, backward needs the reserve in inference too.
@@ -92,12 +96,12 @@ FBN_EXPORT fbn_status fbn_private_gradient_sums(const fbn_problem* problem,
                                                 const fbn_private_buffers& buffers, double* sums,
                                                 const fbn_execution* execution);
 
-using fbn_private_forward_call = fbn_status(const fbn_problem* problem,
+typedef fbn_status fbn_private_forward_call(const fbn_problem* problem,
                                             const fbn_private_neighbours& neighbours,
                                             const fbn_forward_args* args,
                                             const fbn_private_buffers& buffers,
                                             const fbn_execution* execution);
-using fbn_private_backward_call = fbn_status(const fbn_problem* problem,
+typedef fbn_status fbn_private_backward_call(const fbn_problem* problem,
                                              const fbn_private_neighbours& neighbours,
                                              const fbn_backward_args* args,
                                              const fbn_private_buffers& buffers,

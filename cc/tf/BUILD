@@ -16,7 +16,7 @@ cc_binary(
     ]),
     additional_linker_inputs = LIBRARIES,
     copts = [
-        "-fvisibility=default",  # As TensorFlow, whose types it shares; exports.lds hides it all.
+        "-fvisibility=default",  # As TensorFlow, whose types it shares; exports.lds hides them.
     ],
     linkopts = ["$(location %s)" % library for library in LIBRARIES] + [
         "-Wl,-rpath,$$ORIGIN",

@@ -1,3 +1,4 @@
 {
+  global: fbn_private_step;
   local: *;
 };

@@ -12,14 +12,36 @@ namespace fbn {
 
 inline xla::Shape HloShape(XlaOp value) { return value.builder()->GetShape(value).value(); }
 
+inline std::vector<int64_t> PaddedAxes(XlaOp tensor) {
+  const xla::Shape shape = HloShape(tensor);
+  std::vector<int64_t> axes;
+  for (int axis = 0; axis < static_cast<int>(shape.dimensions().size()); ++axis) {
+    if (shape.is_dynamic_dimension(axis)) axes.push_back(axis);
+  }
+  return axes;
+}
+
+// With its padding as part of it.
+inline XlaOp AtItsBound(XlaOp tensor) {
+  for (const int64_t axis : PaddedAxes(tensor)) tensor = xla::RemoveDynamicDimension(tensor, axis);
+  return tensor;
+}
+
+// Undoes that, by the sizes of `like`.
+inline XlaOp SizedAs(XlaOp like, XlaOp tensor) {
+  for (const int64_t axis : PaddedAxes(like)) {
+    tensor = xla::SetDimensionSize(tensor, xla::GetDimensionSize(like, axis), axis);
+  }
+  return tensor;
+}
+
 // The padding of x, which every tensor of the call shares.
 class Padding {
  public:
-  Padding(const Signature& s, XlaOp x) : s_(s), x_(x) {
+  Padding(const Signature& s, XlaOp x) : s_(s), x_(x), padded_(PaddedAxes(x)) {
     for (int axis = 0; axis < s.x_shape.dims(); ++axis) {
       const int channel_axis = axis - s.first_axis;
       if (channel_axis < 0 || channel_axis >= s.vector_shape.dims()) summed_.push_back(axis);
-      if (HloShape(x).is_dynamic_dimension(axis)) padded_.push_back(axis);
     }
   }
 
@@ -32,13 +54,6 @@ class Padding {
           xla::Iota(x_.builder(), xla::ShapeUtil::ChangeElementType(shape, xla::S32), axis);
       tensor = xla::Select(xla::Lt(index, xla::GetDimensionSize(x_, axis)), tensor,
                            xla::Broadcast(Like(tensor, 0), shape.dimensions()));
-    }
-    return tensor;
-  }
-
-  XlaOp Restored(XlaOp tensor) const {
-    for (const int64_t axis : padded_) {
-      tensor = xla::SetDimensionSize(tensor, xla::GetDimensionSize(x_, axis), axis);
     }
     return tensor;
   }
@@ -90,7 +105,8 @@ class Padding {
 // As EmitCall.
 inline absl::Status EmitBoundedCall(const Signature& s, ByOperand<XlaOp> in,
                                     ByOperand<XlaOp>* out) {
-  const Padding padding(s, in[kX]);
+  const XlaOp x = in[kX];
+  const Padding padding(s, x);
   for (const int64_t axis : padding.axes()) {
     const bool is_pooled = s.x_shape.dim_size(axis) != s.y_shape.dim_size(axis);
     if (!is_pooled && (axis == 0 || !s.HasSamples())) continue;
@@ -100,11 +116,7 @@ inline absl::Status EmitBoundedCall(const Signature& s, ByOperand<XlaOp> in,
   }
   for (const auto& [operand, name, form] : kOperands) {
     if (!in[operand].valid()) continue;
-    const xla::Shape shape = HloShape(in[operand]);
-    for (int axis = 0; axis < static_cast<int>(shape.dimensions().size()); ++axis) {
-      if (shape.is_dynamic_dimension(axis))
-        in[operand] = xla::RemoveDynamicDimension(in[operand], axis);
-    }
+    in[operand] = AtItsBound(in[operand]);
     if (HasBatch(form)) in[operand] = padding.Zeroed(in[operand]);
   }
   if (padding.axes().empty()) {
@@ -132,14 +144,15 @@ inline absl::Status EmitBoundedCall(const Signature& s, ByOperand<XlaOp> in,
     applying.parameter_gradients = false;
     in[kReplicaSums] = of_one_replica(padding.WithCount(summed[kSums]));
     *out = EmitCall(applying, in);
-    for (const Operand vector : {kDscale, kDoffset}) (*out)[vector] = summed[vector];
+    for (const Operand vector : {kDscale, kDoffset, kDcancelledBias})
+      (*out)[vector] = summed[vector];
     if (s.Writes(kDbias)) (*out)[kDbias] = padding.BiasGradient((*out)[kDx], in[kInputBias]);
   } else {
     *out = EmitCall(s, in);
     if (s.Writes(kSums)) (*out)[kSums] = padding.WithCount((*out)[kSums]);
   }
   for (const auto& [operand, name, form] : kOperands) {
-    if (HasBatch(form) && s.Writes(operand)) (*out)[operand] = padding.Restored((*out)[operand]);
+    if (HasBatch(form) && s.Writes(operand)) (*out)[operand] = SizedAs(x, (*out)[operand]);
   }
   return absl::OkStatus();
 }

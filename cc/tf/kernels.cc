@@ -134,8 +134,8 @@ class VarianceKernel : public OpKernel {
 
 template <fbn_device kDevice>
 void RegisterKernels(const char* device) {
-  for (const char* op : kBatchNormOps) {
-    RegisterKernel<BatchNormKernel<kDevice>>(tensorflow::KernelDefBuilder(op).Device(device));
+  for (const BatchNormOp& op : kBatchNormOps) {
+    RegisterKernel<BatchNormKernel<kDevice>>(tensorflow::KernelDefBuilder(op.name).Device(device));
   }
   for (const std::string op : kVarianceOps) {
     tensorflow::KernelDefBuilder definition(op.c_str());

@@ -1,5 +1,6 @@
 // Stored graphs depend on these definitions: only add attributes, each with a default.
 #include "cc/tf/signature.h"
+#include "cc/tf/steps.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 
@@ -44,8 +45,9 @@ absl::Status ResultShape(InferenceContext* c, ShapeHandle x, ShapeHandle* y) {
   return absl::OkStatus();
 }
 
-// For all the batch-norm ops. The reserve's size may be known only when the op runs.
-absl::Status Shapes(InferenceContext* c) {
+// Of all that any batch-norm op gives. The reserve's size may be known only when the op runs.
+absl::Status ResultShapes(InferenceContext* c, ShapeHandle input_bias,
+                          ByOperand<ShapeHandle>* results) {
   std::vector<ShapeHandle> inputs;
   TF_RETURN_IF_ERROR(c->input(kOperands[kX].name, &inputs));
   const ShapeHandle x = inputs[0];
@@ -53,25 +55,54 @@ absl::Status Shapes(InferenceContext* c) {
   ShapeHandle vector;
   TF_RETURN_IF_ERROR(VectorShape(c, x, &vector));
 
-  ByOperand<ShapeHandle> shapes;
+  ByOperand<ShapeHandle>& shapes = *results;
   TF_RETURN_IF_ERROR(ResultShape(c, x, &shapes[kY]));
   shapes[kDx] = shapes[kUnpooled] = shapes[kXAgain] = x;
   shapes[kDz] = FlagOr(c, "has_side_input", false) ? x : empty;
   shapes[kRunningMean] = shapes[kRunningVariance] = vector;
   shapes[kSavedMean] = shapes[kSavedInvVariance] = FlagOr(c, "is_training", true) ? vector : empty;
-  shapes[kDscale] = shapes[kDoffset] = FlagOr(c, "parameter_gradients", true) ? vector : empty;
+  shapes[kDscale] = shapes[kDoffset] = shapes[kDcancelledBias] =
+      FlagOr(c, "parameter_gradients", true) ? vector : empty;
   shapes[kMoments] = shapes[kSums] = c->Matrix(3, InferenceContext::kUnknownDim);
-  shapes[kDbias] = c->input(kOperands[kInputBias].name, &inputs).ok() ? inputs[0] : empty;
+  shapes[kDbias] = input_bias;
   const auto size = [&](ShapeHandle of) {
     return c->Rank(of) > 0 ? c->Dim(of, 0) : c->UnknownDim();
   };
   shapes[kMeans] = shapes[kDgate] = c->Matrix(size(x), size(vector));
   shapes[kMeanSums] = shapes[kGateSums] = c->MakeShape({size(x), 2, size(vector)});
   shapes[kReserve] = c->Vector(InferenceContext::kUnknownDim);
+  return absl::OkStatus();
+}
+
+absl::Status Shapes(InferenceContext* c) {
+  std::vector<ShapeHandle> bias;
+  const bool has_bias = c->input(kOperands[kInputBias].name, &bias).ok();
+  ByOperand<ShapeHandle> shapes;
+  TF_RETURN_IF_ERROR(ResultShapes(c, has_bias ? bias[0] : c->Vector(0), &shapes));
   for (const auto& [operand, name, form] : kOperands) {
     c->set_output(name, {shapes[operand]}).IgnoreError();  // Each op has only some.
   }
   return absl::OkStatus();
+}
+
+template <bool kIsBackward>
+absl::Status ShapesOfSteps(InferenceContext* c) {
+  std::vector<std::string> steps;
+  std::vector<ShapeHandle> operands;
+  StepLists lists;
+  TF_RETURN_IF_ERROR(c->GetAttr("steps", &steps));
+  TF_RETURN_IF_ERROR(c->input("operands", &operands));
+  TF_RETURN_IF_ERROR(lists.Read(steps, kIsBackward));
+  ShapeHandle bias = c->Vector(0);
+  for (size_t i = 0; i < std::min(operands.size(), lists.operands.size()); ++i) {
+    if (lists.operands[i] == kInputBias) bias = operands[i];
+  }
+  ByOperand<ShapeHandle> shapes;
+  TF_RETURN_IF_ERROR(ResultShapes(c, bias, &shapes));
+  std::vector<ShapeHandle> results;
+  results.reserve(lists.results.size());
+  for (const Operand result : lists.results) results.push_back(shapes[result]);
+  return c->set_output("results", results);
 }
 
 // Float attributes have 32 bits. For float64, float64_bits can hold the bit patterns of epsilon,
@@ -106,15 +137,14 @@ absl::Status Shapes(InferenceContext* c) {
       .Input("variance: U")    \
       .Input("side_input: num_side_inputs * T")
 
-#define FBN_STATISTICS_OUTPUTS         \
-  Output("running_mean: U")            \
+#define FBN_FORWARD_OUTPUTS            \
+  Output("y: T")                       \
+      .Output("running_mean: U")       \
       .Output("running_variance: U")   \
       .Output("saved_mean: U")         \
       .Output("saved_inv_variance: U") \
       .Output("reserve: uint8")        \
       .SetShapeFn(Shapes)
-
-#define FBN_FORWARD_OUTPUTS Output("y: T").FBN_STATISTICS_OUTPUTS
 
 // In training, mean and variance are forward's saved_mean and saved_inv_variance. side_input and
 // y are given only where the C API needs them. In inference, y replaces x, which is then not read.
@@ -164,8 +194,6 @@ REGISTER_OP("FusedBatchNormExInputGradient")
     .Output("dz: T")
     .SetShapeFn(Shapes);
 
-// Only enable() makes the ops from here to the conversions. cc/include/private.h explains their
-// further operands.
 #define FBN_INPUT_STEP                           \
   Attr("input_activation: string = 'none'")      \
       .Attr("input_negative_slope: float = 0.2") \
@@ -177,41 +205,35 @@ REGISTER_OP("FusedBatchNormExReplay")
     .FBN_INPUT_STEP.Output("y: T")
     .SetShapeFn(Shapes);
 
-// With an activation before the norm, or a skip past the pool.
-REGISTER_OP("FusedBatchNormExBlock")
-    .FBN_FORWARD_INPUTS.FBN_INPUT_STEP.FBN_FORWARD_OUTPUTS.Attr("num_skips: int >= 0 = 0")
-    .Output("unpooled: num_skips * T");
-
+// Only graphs that release 0.3 stored hold it, as the gradient of a replay.
 REGISTER_OP("FusedBatchNormExBlockGrad")
     .FBN_BACKWARD_INPUTS.FBN_INPUT_STEP.Attr("num_skips: int >= 0 = 0")
     .Input("dunpooled: num_skips * T")
     .FBN_BACKWARD_OUTPUTS.Output("dbias: U");
 
-// Squeeze-excite. tf_fused_bn/_ops/gating.py says how the four work together.
-REGISTER_OP("FusedBatchNormExSqueeze")
-    .FBN_FORWARD_INPUTS.Output("x_again: T")
-    .FBN_STATISTICS_OUTPUTS.Output("means: U")
-    .Output("mean_sums: U");
+// The pass's two private ops. No export holds them, so they may change: see steps.h.
+void RegisterWithSteps(tensorflow::register_op::OpDefBuilderWrapper& op) {
+  for (const StepSpec& step : kSteps) {
+    for (const char* attribute : step.attributes) {
+      if (attribute) op.Attr(attribute);
+    }
+  }
+  op.Attr("steps: list(string)")
+      .Attr("Toperands: list(type) >= 0")
+      .Attr("Tresults: list(type)")
+      .Input("operands: Toperands")
+      .Output("results: Tresults")();
+}
 
-REGISTER_OP("FusedBatchNormExExcite")
-    .FBN_FORWARD_INPUTS.Input("reserve: uint8")
-    .Input("gate: U")
-    .Input("x_again: T")
-    .Input("mean_sums: U")
-    .Output("y: T")
-    .SetShapeFn(Shapes);
-
-REGISTER_OP("FusedBatchNormExExciteGrad")
-    .FBN_BACKWARD_INPUTS.Output("dgate: U")
-    .Output("gate_sums: U")
-    .SetShapeFn(Shapes);
-
-REGISTER_OP("FusedBatchNormExSqueezeGrad")
-    .FBN_BACKWARD_INPUTS.Input("gate: U")
-    .Input("dmeans: U")
-    .Input("gate_sums: U")
-    .Input("mean_sums: U")
-    .FBN_BACKWARD_OUTPUTS;
+[[maybe_unused]] const bool kHasSteps = [] {
+  using tensorflow::register_op::OpDefBuilderWrapper;
+  RegisterWithSteps(OpDefBuilderWrapper("FusedBatchNormExSteps")
+                        .FBN_FORWARD_INPUTS.SetShapeFn(ShapesOfSteps<false>));
+  RegisterWithSteps(OpDefBuilderWrapper("FusedBatchNormExStepsGrad")
+                        .FBN_BACKWARD_INPUTS.Attr("parameter_gradients: bool = true")
+                        .SetShapeFn(ShapesOfSteps<true>));
+  return true;
+}();
 
 REGISTER_OP("VarianceToInvVariance")
     .Attr("T: {float, double}")

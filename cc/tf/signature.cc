@@ -5,6 +5,7 @@
 #include "absl/base/casts.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "cc/tf/steps.h"
 #include "tensorflow/core/util/determinism.h"
 
 namespace fbn {
@@ -49,6 +50,30 @@ absl::Status ReadDtype(OpKernelConstruction* c, int32_t* dtype) {
   if (parameters == wanted) return absl::OkStatus();
   return Invalid("scale, offset, mean and variance are ", DataTypeString(parameters), ", but x is ",
                  DataTypeString(data), ": cast them to ", DataTypeString(wanted));
+}
+
+DataType DataTypeOf(Form form, DataType x) {
+  if (IsTensor(form)) return x;
+  if (form == Form::kReserveBytes) return tensorflow::DT_UINT8;
+  return x == tensorflow::DT_DOUBLE ? x : tensorflow::DT_FLOAT;
+}
+
+// Gives their positions to the operands that a list holds. It ends where the op's tensors do.
+absl::Status ReadList(OpKernelConstruction* c, const char* attribute,
+                      const std::vector<Operand>& operands, int end, ByOperand<int>* positions) {
+  DataType x{};
+  tensorflow::DataTypeVector given;
+  tensorflow::DataTypeVector wanted;
+  TF_RETURN_IF_ERROR(c->GetAttr("T", &x));
+  TF_RETURN_IF_ERROR(c->GetAttr(attribute, &given));
+  int position = end - static_cast<int>(operands.size());
+  for (const Operand operand : operands) {
+    wanted.push_back(DataTypeOf(kOperands[operand].form, x));
+    (*positions)[operand] = position++;
+  }
+  if (given == wanted) return absl::OkStatus();
+  return Invalid(attribute, " is [", DataTypeVectorString(given), "], but its steps need [",
+                 DataTypeVectorString(wanted), "]");
 }
 
 absl::Status CheckOperands(const ShapeOf& shape_of, Signature* s) {
@@ -137,7 +162,9 @@ std::optional<Operand> Signature::PassedOn(Operand output) const {
 bool Signature::Writes(Operand output) const {
   if (!Gives(output) || PassedOn(output)) return false;
   if (output == kSavedMean || output == kSavedInvVariance) return call.problem.training;
-  if (output == kDscale || output == kDoffset) return parameter_gradients;
+  if (output == kDscale || output == kDoffset || output == kDcancelledBias) {
+    return parameter_gradients;
+  }
   if (output == kDbias) return Reads(kInputBias);
   return output != kDz || call.problem.has_side_input;
 }
@@ -172,6 +199,7 @@ absl::Status Attributes::Read(const tensorflow::OpKernel& kernel, OpKernelConstr
   fbn_problem& p = call.problem;
   p.device = device;
   TF_RETURN_IF_ERROR(ReadOperands(kernel));
+  if (c->HasAttr("steps")) TF_RETURN_IF_ERROR(ReadSteps(kernel, c));
   TF_RETURN_IF_ERROR(c->GetAttr("axis", &axis_));
   TF_RETURN_IF_ERROR(ReadDtype(c, &p.dtype));
   TF_RETURN_IF_ERROR(ReadName(c, "activation", kActivationNames, &p.activation));
@@ -220,11 +248,18 @@ absl::Status Attributes::ReadNeighbours(OpKernelConstruction* c) {
                    ": it must be finite");
   }
   if ((fixed_.Gives(kUnpooled) || fixed_.Reads(kDunpooled)) && !pools()) {
-    return Invalid("num_skips is 1, but pool_window is 0: set it to 2 or 3");
+    return Invalid("there is a skip, but pool_window is 0: set it to 2 or 3");
   }
-  if (fixed_.HasSamples() && (pools() || p.has_side_input)) {
-    return Invalid(pools() ? "pool_window" : "side_input",
+  const bool activates_input = neighbours.input_activation != FBN_ACTIVATION_NONE;
+  if (fixed_.HasSamples() && (pools() || p.has_side_input || activates_input)) {
+    return Invalid(pools() ? "pool_window" : (activates_input ? "input_activation" : "side_input"),
                    " is given, but it does not go with a gate");
+  }
+  const bool cancels = p.training && traits_.is_native && !activates_input &&
+                       fixed_.call.step != Step::kReplay && fixed_.call.step != Step::kGateGradient;
+  if (fixed_.Reads(kCancelledBias) && !cancels) {
+    return Invalid("steps has bias, but only a norm in training, on our own back ends and with no ",
+                   "input_activation, cancels one");
   }
   return absl::OkStatus();
 }
@@ -240,16 +275,20 @@ absl::Status Attributes::ReadOperands(const tensorflow::OpKernel& kernel) {
     if (stop - start > 1) return Invalid(name, " has ", stop - start, " tensors: give at most one");
     (is_output ? fixed_.outputs : fixed_.inputs)[operand] = start;
   }
-  if (fixed_.Gives(kDgate) || fixed_.Gives(kMeans)) {
-    fixed_.call.step = fixed_.Gives(kDgate) ? Step::kGateGradient : Step::kSqueeze;
-  } else if (fixed_.Reads(kDy)) {
-    fixed_.call.step = fixed_.Gives(kSums) ? Step::kGradientSums : Step::kBackward;
-  } else if (fixed_.Reads(kReserve)) {
-    fixed_.call.step = Step::kReplay;
-  } else {
-    fixed_.call.step = fixed_.Gives(kMoments) ? Step::kMoments : Step::kForward;
+  for (const BatchNormOp& op : kBatchNormOps) {
+    if (kernel.type_string() == op.name) fixed_.call.step = op.call;
   }
   return absl::OkStatus();
+}
+
+absl::Status Attributes::ReadSteps(const tensorflow::OpKernel& kernel, OpKernelConstruction* c) {
+  std::vector<std::string> steps;
+  StepLists lists;
+  TF_RETURN_IF_ERROR(c->GetAttr("steps", &steps));
+  TF_RETURN_IF_ERROR(lists.Read(steps, IsBackward(fixed_.call.step)));
+  fixed_.call.step = lists.call;
+  TF_RETURN_IF_ERROR(ReadList(c, "Toperands", lists.operands, kernel.num_inputs(), &fixed_.inputs));
+  return ReadList(c, "Tresults", lists.results, kernel.num_outputs(), &fixed_.outputs);
 }
 
 absl::Status Attributes::ReadScalars(OpKernelConstruction* c) {

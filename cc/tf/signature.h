@@ -13,13 +13,24 @@
 
 namespace fbn {
 
-// One kernel serves them all: their operands tell them apart.
-inline constexpr std::array kBatchNormOps = {
-    "FusedBatchNormEx",           "FusedBatchNormExMoments",      "FusedBatchNormExNormalize",
-    "FusedBatchNormGradEx",       "FusedBatchNormExGradientSums", "FusedBatchNormExInputGradient",
-    "FusedBatchNormExReplay",     "FusedBatchNormExBlock",        "FusedBatchNormExBlockGrad",
-    "FusedBatchNormExSqueeze",    "FusedBatchNormExExcite",       "FusedBatchNormExExciteGrad",
-    "FusedBatchNormExSqueezeGrad"};
+struct BatchNormOp {
+  const char* name;
+  Step call;  // Where an op has steps, they say which call of this direction it is.
+};
+
+// One kernel serves them all.
+inline constexpr std::array<BatchNormOp, 10> kBatchNormOps = {{
+    {"FusedBatchNormEx", Step::kForward},
+    {"FusedBatchNormGradEx", Step::kBackward},
+    {"FusedBatchNormExMoments", Step::kMoments},
+    {"FusedBatchNormExNormalize", Step::kForward},
+    {"FusedBatchNormExGradientSums", Step::kGradientSums},
+    {"FusedBatchNormExInputGradient", Step::kBackward},
+    {"FusedBatchNormExReplay", Step::kReplay},
+    {"FusedBatchNormExBlockGrad", Step::kBackward},
+    {"FusedBatchNormExSteps", Step::kForward},
+    {"FusedBatchNormExStepsGrad", Step::kBackward},
+}};
 inline constexpr std::array kVarianceOps = {"VarianceToInvVariance", "InvVarianceToVariance"};
 
 // REGISTER_KERNEL_BUILDER, for a definition made at run time.
@@ -70,6 +81,7 @@ class Attributes {
 
  private:
   absl::Status ReadOperands(const tensorflow::OpKernel& kernel);
+  absl::Status ReadSteps(const tensorflow::OpKernel& kernel, tensorflow::OpKernelConstruction* c);
   absl::Status ReadScalars(tensorflow::OpKernelConstruction* c);
   absl::Status ReadNeighbours(tensorflow::OpKernelConstruction* c);
   absl::Status CheckX(Signature* signature) const;

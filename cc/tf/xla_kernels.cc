@@ -100,13 +100,32 @@ class XlaVarianceKernel : public XlaOpKernel {
   }
 };
 
+// For the barriers that the pass adds, which ask for it by its label. Before TensorFlow 2.22, XLA
+// refuses a barrier on a tensor whose size depends on values, so such sizes go around this one.
+class XlaBarrierKernel : public XlaOpKernel {
+ public:
+  using XlaOpKernel::XlaOpKernel;
+
+  void Compile(XlaOpKernelContext* c) override {
+    std::vector<XlaOp> bounded;
+    bounded.reserve(c->num_inputs());
+    for (int i = 0; i < c->num_inputs(); ++i) bounded.push_back(AtItsBound(c->Input(i)));
+    const XlaOp passed = xla::OptimizationBarrier(xla::Tuple(c->builder(), bounded));
+    for (int i = 0; i < c->num_inputs(); ++i) {
+      c->SetOutput(i, SizedAs(c->Input(i), xla::GetTupleElement(passed, i)));
+    }
+  }
+};
+
 // Not REGISTER_XLA_OP, which is ignored if this library loads after TensorFlow's first op.
 template <fbn_device kDevice>
 void RegisterKernels(const char* device) {
   using tensorflow::KernelDefBuilder;
-  for (const char* op : kBatchNormOps) {
-    RegisterKernel<XlaBatchNormKernel<kDevice>>(KernelDefBuilder(op).Device(device));
+  for (const BatchNormOp& op : kBatchNormOps) {
+    RegisterKernel<XlaBatchNormKernel<kDevice>>(KernelDefBuilder(op.name).Device(device));
   }
+  RegisterKernel<XlaBarrierKernel>(
+      KernelDefBuilder("XlaOptimizationBarrier").Device(device).Label("tf_fused_bn"));
   for (const char* op : kVarianceOps) {
     RegisterKernel<XlaVarianceKernel>(KernelDefBuilder(op).Device(device));
   }

@@ -61,12 +61,3 @@ cc_test(
         "//cc/cuda:plans",
     ],
 )
-
-cc_test(
-    name = "released_header_test",
-    srcs = [
-        "released_header_test.c",
-        "//tests/stored:c_api_1/fused_bn.h",
-    ],
-    deps = ["//cc/api"],
-)

@@ -71,6 +71,7 @@ const std::vector<Fault>& Faults() {
       {kBoth, "activation is 10", [](Calls& c) { c.p.activation = 10; }},
       {kBoth, "add_after_activation is 2", [](Calls& c) { c.p.add_after_activation = 2; }},
       {kBoth, "shares_device is -1", [](Calls& c) { c.p.shares_device = -1; }},
+      {kBoth, "recompile with the fused_bn.h", [](Calls& c) { c.p.struct_size -= 8; }},
       {kBoth, "problem->struct_size is 4096", [](Calls& c) { c.p.struct_size = 4096; }},
       {kBoth, "device is 2", [](Calls& c) { c.p.device = 2; }},
       {kBoth, "backend is 9", [](Calls& c) { c.p.backend = 9; }},

@@ -1,4 +1,3 @@
-import ctypes
 import os
 
 import numpy as np
@@ -130,10 +129,10 @@ def test_bad_values(gpu, bad, fusion, dtype, layout):
 
 def test_variance_conversions(cuda):
     values = cuda.xp.array([0, 0.5, 3])
-    at, one = ctypes.c_void_p(values.data.ptr), (1, 3, ctypes.c_int64(3), ctypes.c_double(0.1))
-    capi.call("variance_to_inv_variance", *one, at, at, None)
+    at, one = capi.pointer(values.data.ptr), (1, 3, 3, 0.1)
+    capi.call("variance_to_inv_variance", *one, at, at, capi.ffi.NULL)
     np.testing.assert_allclose(values.get(), np.array([0.1, 0.6, 3.1]) ** -0.5, 1e-14)
-    capi.call("inv_variance_to_variance", *one, ctypes.c_int64(5), at, at, None)
+    capi.call("inv_variance_to_variance", *one, 5, at, at, capi.ffi.NULL)
     np.testing.assert_allclose(values.get(), [0, 0.625, 3.75], atol=1e-14)
 
 

@@ -15,6 +15,8 @@ Functional: Any = next(cls for cls in keras.Model.__subclasses__() if cls.__name
 
 IS_LEGACY: bool = StockBatchNormalization.__module__.startswith("tf_keras")
 
+PACKAGES = ("keras", "tf_keras")  # One process can hold layers of both.
+
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -42,3 +44,18 @@ def symbolic_inputs(model: Any) -> Any:
 
 def compute_dtypes(model: Any) -> set[str]:
     return {layer.compute_dtype for layer in model._flatten_layers()}
+
+
+def is_keras_own(thing: Any) -> bool:
+    """For a class, a function or a tf.function."""
+    module = getattr(getattr(thing, "python_function", thing), "__module__", None) or ""
+    return module.partition(".")[0] in PACKAGES
+
+
+def is_export_archive(saved: Any) -> bool:
+    """Whether it is what Keras' `export` gives to tf.saved_model.save."""
+    return hasattr(saved, "_all_variables") and hasattr(saved, "_misc_assets")
+
+
+# Where a graph leaves for OpenVINO, which reads it without saving or freezing it.
+OPENVINO_FUNCTION = "keras.src.export.openvino:get_concrete_fn"

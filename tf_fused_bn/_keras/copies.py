@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._keras import IS_LEGACY, Layer, traps
+from tf_fused_bn._keras import IS_LEGACY, Layer
 
 _ORIGINAL = "_original"
 # Keras 3 wraps these methods for each instance.
@@ -23,31 +23,23 @@ _CHECKPOINT_STATE = (
 
 
 class SharesFrozenState:
-    """A layer whose `trainable` can be one setting with that of the layer that it is a copy of."""
+    """A copy whose `trainable` is one setting with that of its original."""
 
     @property
     def _trainable(self) -> Any:
-        state = vars(self)
-        if _ORIGINAL in state:
-            return state[_ORIGINAL]()._trainable
-        if "_trainable" not in state:
-            raise AttributeError("_trainable")
-        return state["_trainable"]
+        return original_of(self)._trainable
 
     @_trainable.setter
     def _trainable(self, value: bool) -> None:
-        state = vars(self)
-        state["_trainable"] = value
-        if _ORIGINAL in state:
-            state[_ORIGINAL]()._trainable = value
+        original_of(self)._trainable = value
 
 
 def share_frozen_state(new: SharesFrozenState, original: Layer) -> None:
     vars(new)[_ORIGINAL] = lambda: original  # A closure, which Keras neither tracks nor saves.
 
 
-def is_copy(layer: SharesFrozenState) -> bool:
-    return _ORIGINAL in vars(layer)
+def original_of(copy: SharesFrozenState) -> Layer:
+    return vars(copy)[_ORIGINAL]()
 
 
 def _rebound(wrapper: Any, original: Layer, new: Layer) -> Any:
@@ -68,14 +60,13 @@ def _rebound(wrapper: Any, original: Layer, new: Layer) -> Any:
 
 def shell(layer: Layer, cls: type | None = None) -> Any:
     """A copy that no graph calls yet. It has no containers of its own until `adopt`."""
-    new: Any = object.__new__(cls or type(layer))
+    new: Any = object.__new__(cls or layer.__class__)
     state = vars(new)
     state.update(vars(layer))
     state.update({name: _rebound(state[name], layer, new) for name in _WRAPPED if name in state})
     state.update({name: None for name in (*_TRACED, *_COMPILED_FUNCTIONS) if name in state})
     state.pop(_ORIGINAL, None)
     state["_trainable"] = layer.trainable
-    traps.forget(new)
     suffix = "_value" if IS_LEGACY else ""
     state.update({f"_inbound_nodes{suffix}": [], f"_outbound_nodes{suffix}": []})
     state.update({name: copy.copy(state[name]) for name in _CHECKPOINT_STATE if name in state})
@@ -130,6 +121,8 @@ def _give_own_tracker(new: Layer, original: Layer) -> None:
         own = list(store)  # Sequential's list of layers is not the tracker's.
         if vars(original).get(name) is store:
             own = state[name] = list(state[name])
+        elif name in state:
+            state[name] = copy.copy(state[name])
         tracker.config[kind] = matches, own
         tracker.stored_ids[kind] = set(map(id, own))
 

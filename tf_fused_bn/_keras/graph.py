@@ -1,9 +1,6 @@
 """One view of a functional model's graph, for Keras 3 and tf_keras."""
 
-import collections
 import dataclasses
-import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -61,57 +58,6 @@ def inner_graph(layer: Layer) -> Any:
     return layer if has_graph(layer) else None
 
 
-def producer(value: Any) -> Any:
-    """The operation that gave a symbolic tensor. None for an Input, or for a real tensor."""
-    history = getattr(value, "_keras_history", None)
-    is_input = history is None or isinstance(history[0], keras.layers.InputLayer)
-    return None if history is None or is_input else history[0]
-
-
-def mask_of(symbol: Symbol) -> Any:
-    return getattr(symbol, "_keras_mask", None)
-
-
-def is_latest_call_unread(layer: Layer) -> bool:
-    """Whether no layer reads what the layer's last symbolic call gave."""
-    if tf.executing_eagerly() or not is_inferring_shapes():
-        outputs = tf.nest.flatten(layer._inbound_nodes[-1].output_tensors)
-        reads = (tf.nest.flatten(node.input_tensors) for node in layer._outbound_nodes)
-        return not any(read is outputs[0] for inputs in reads for read in inputs)
-    return False
-
-
-def is_inferring_shapes() -> bool:
-    """Whether Keras runs a `call` on placeholders, as it does for a symbolic call."""
-    return "scratch_graph" in getattr(tf.compat.v1.get_default_graph(), "name", "")
-
-
-def forced_training(call: Call) -> Any:
-    """What the call may leave as `training` for all later ones, as Keras 3 lets it. Or None."""
-    if IS_LEGACY:
-        return None
-    if call.kwargs.get("training") is not None:
-        return call.kwargs["training"]
-    if not isinstance(call.operation, Layer) or not children(call.operation):
-        return None
-    inner = inner_graph(call.operation)
-    if inner is not None and all(forced_training(c) is None for c in _calls(inner)):
-        return None
-    return call  # Code that we cannot see, or several values: unlike any other.
-
-
-def state_of(layer: Layer) -> list[Any]:
-    """The variables that its calls may change: statistics, and seeds."""
-    return list(layer.non_trainable_variables) if layer.trainable or not layer.weights else []
-
-
-def takes_training(call: Call) -> bool:
-    layer = call.operation
-    return isinstance(layer, Layer) and (
-        "training" in inspect.signature(layer.call).parameters or bool(children(layer))
-    )
-
-
 def _calls(model: Any) -> Iterator[Call]:
     for depth in sorted(model._nodes_by_depth, reverse=True):
         for node in model._nodes_by_depth[depth]:
@@ -136,46 +82,17 @@ class Graph:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.calls = list(_calls(model))  # Each after those that it reads.
-        self._producers = {id(out): call for call in self.calls for out in call.outputs}
-        self._readers = collections.defaultdict(list)
-        for call in self.calls:
-            for symbol in call.inputs:
-                self._readers[id(symbol)].append(call)
 
     def is_output(self, symbol: Symbol) -> bool:
         return any(symbol is output for output in self.model.outputs)
 
     def readers(self, symbol: Symbol) -> list[Call]:
-        return self._readers[id(symbol)]
-
-    @functools.cached_property
-    def ancestors(self) -> dict[Call, set[Call]]:
-        found: dict[Call, set[Call]] = {}
-        for call in self.calls:
-            parents = [self._producers[id(s)] for s in call.inputs if id(s) in self._producers]
-            found[call] = set(parents).union(*(found[parent] for parent in parents))
-        return found
-
-    def are_parallel(self, a: Call, b: Call) -> bool:
-        """Whether either may run first."""
-        return a is not b and a not in self.ancestors[b] and b not in self.ancestors[a]
-
-    def keeps_order_if_read(self, call: Call, symbol: Symbol) -> bool:
-        """Whether Keras would still run all calls in the same order, if `call` read `symbol` too."""
-        source = self._producers.get(id(symbol))
-        earlier = self.ancestors[call]
-        return source is None or (
-            source in earlier and not any(self.are_parallel(source, other) for other in earlier)
-        )
-
-    def depends_on(self, call: Call, symbol: Symbol) -> bool:
-        readers = self.readers(symbol)
-        return call in readers or not self.ancestors[call].isdisjoint(readers)
+        return [call for call in self.calls if any(symbol is read for read in call.inputs)]
 
     def replay(self, copy: Any, emit: Callable[[Call, Callable[[Any], Any]], Any]) -> None:
         """Gives `copy` a new graph on the same inputs.
 
-        emit(call, translate) returns the call's new outputs, or None to leave them for later.
+        emit(call, translate) returns the call's new outputs.
         """
         new = {id(symbol): symbol for symbol in self.model.inputs}
         mapper = tf.nest if IS_LEGACY else keras.tree
@@ -187,8 +104,9 @@ class Graph:
         for call in self.calls:
             if IS_LEGACY and type(call.operation).__name__ in ("AddLoss", "AddMetric"):
                 extras.append(call)
-            elif (outputs := emit(call, translate)) is not None:
-                new.update(zip(map(id, call.outputs), mapper.flatten(outputs), strict=True))
+            else:
+                outputs = mapper.flatten(emit(call, translate))
+                new.update(zip(map(id, call.outputs), outputs, strict=True))
 
         if not IS_LEGACY:
             function = keras.Function(
@@ -226,7 +144,7 @@ def list_layers_of_graph(sequential: Any) -> None:
 def put_in_order(model: Any, names: list[str]) -> None:
     """Lists the layers as `names` does, and any others after the layer that they follow now.
 
-    Keras orders them by depth in the graph, which fusing changes. `layers[:100]`, `get_weights`
+    Keras orders them by depth in the graph, which a rewrite can change. `layers[:100]`, `get_weights`
     and weight files all go by that order.
     """
     place = {name: index for index, name in enumerate(names)}

@@ -1,7 +1,6 @@
 """The Keras layer."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,16 +10,14 @@ from tf_fused_bn import _tensorflow
 from tf_fused_bn._keras import (
     IS_LEGACY,
     StockBatchNormalization,
-    callers,
-    copies,
     keras,
     norms,
     register,
     require_tensorflow,
-    traps,
 )
 from tf_fused_bn._keras.norms import Extras
-from tf_fused_bn._ops import activations, arguments, enabled, library
+from tf_fused_bn._ops import activations, arguments, library, tracing
+from tf_fused_bn._ops.target import Target
 
 _STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_mean", "renorm_stddev")
 EXTRAS = tuple(field.name for field in dataclasses.fields(Extras))
@@ -50,7 +47,7 @@ def main_shape(input_shape: Any) -> Any:
 
 
 @register
-class FusedBatchNormalization(copies.SharesFrozenState, StockBatchNormalization):
+class FusedBatchNormalization(StockBatchNormalization):
     """`activation(BatchNormalization(x) + side_input)` in one op.
 
     Call it on `x` or on `[x, side_input]`. It takes every argument of `BatchNormalization`, and
@@ -83,6 +80,7 @@ class FusedBatchNormalization(copies.SharesFrozenState, StockBatchNormalization)
         **kwargs: Any,
     ) -> None:
         require_tensorflow()
+        tracing.note_use()
         super().__init__(*args, **kwargs)
         for name, most in (("epsilon", float("inf")), ("momentum", 1)):
             if not tf.is_tensor(getattr(self, name)):
@@ -146,7 +144,6 @@ class FusedBatchNormalization(copies.SharesFrozenState, StockBatchNormalization)
 
     @_tensorflow.never_converted
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> tf.Tensor:
-        traps.check_absorbed_layer_follows(self)
         x, side_input = _split(inputs)
         mask = _split(mask)[0]
         norms.check_mask(self, x, mask)
@@ -180,18 +177,13 @@ class FusedBatchNormalization(copies.SharesFrozenState, StockBatchNormalization)
             config |= {"synchronized": self.synchronized, "fused": self.fused}
         return {**config, **dataclasses.asdict(self._get_extras())}
 
-    def save_own_variables(self, store: Any) -> None:
-        if copies.is_copy(self) and not self._passes_for_stock() and callers.is_saving_weights():
-            warnings.warn(traps.WEIGHT_FILES, stacklevel=1)
-        super().save_own_variables(store)
-
     def load_own_variables(self, store: Any) -> None:
         if self.built and not len(store.keys()):
-            raise ValueError(f"The file has no weights for {self.name!r}. {traps.WEIGHT_FILES}")
+            raise ValueError(
+                f"The file has no weights for {self.name!r}. A .weights.h5 file goes by the layers' "
+                "classes, so load a stock model's file into tf_fused_bn.unfuse(model)."
+            )
         super().load_own_variables(store)
-
-    def _passes_for_stock(self) -> bool:
-        return bool(type(self).__name__ == StockBatchNormalization.__name__)
 
     def _check_shape(self, shape: Any) -> None:
         shape, axes = tf.TensorShape(shape), tf.nest.flatten(self.axis)
@@ -203,13 +195,9 @@ class FusedBatchNormalization(copies.SharesFrozenState, StockBatchNormalization)
             )
 
     def _prefers_stock_ops(self, training: bool) -> bool:
-        pass_follows = enabled.IS_ON.is_set()
-        if callers.is_exporting() if pass_follows else callers.is_converting():
-            return True
-        # With given statistics, XLA fuses those into their neighbours, backward too.
-        return (
-            not training and not pass_follows and self.supports_jit and _tensorflow.is_under_xla()
-        )
+        """With given statistics, XLA fuses those into their neighbours, backward too."""
+        is_ours_to_choose = self.supports_jit and not tracing.fuses()
+        return not training and is_ours_to_choose and Target.current().is_xla
 
     def _normalize_as_stock(self, x: Any, side_input: Any, training: Any, mask: Any) -> tf.Tensor:
         names = () if training is False else _STATISTICS

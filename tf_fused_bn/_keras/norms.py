@@ -4,15 +4,19 @@ One process can hold layers of Keras 3 and of tf_keras, so each function goes by
 """
 
 import dataclasses
+import functools
+import inspect
 import numbers
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
+from tf_fused_bn._keras import PACKAGES
 from tf_fused_bn._ops import (
     activations,
     arguments,
@@ -25,10 +29,25 @@ from tf_fused_bn._ops import (
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.operands import Op
 
-# Where each Keras defines the stock layer, for as long as it has not been imported.
 STOCK_MODULES = tuple(
-    f"{package}.src.layers.normalization.batch_normalization" for package in ("keras", "tf_keras")
+    f"{package}.src.layers.normalization.batch_normalization" for package in PACKAGES
 )
+STOCK_CALLS = (
+    f"{STOCK_MODULES[0]}:BatchNormalization.call",
+    f"{STOCK_MODULES[1]}:BatchNormalizationBase.call",
+)
+TRACED_LAYERS: weakref.WeakSet[Any] = weakref.WeakSet()  # Those that some graph runs our op for.
+# All that the stock layer takes in any Keras that we know.
+_KNOWN_ARGUMENTS = {
+    "call": {"self", "inputs", "training", "mask"},
+    "__init__": {
+        *("self", "axis", "momentum", "epsilon", "center", "scale", "synchronized", "kwargs"),
+        *("beta_initializer", "beta_regularizer", "beta_constraint", "moving_mean_initializer"),
+        *("gamma_initializer", "gamma_regularizer", "gamma_constraint"),
+        *("moving_variance_initializer", "renorm", "renorm_clipping", "renorm_momentum"),
+        *("fused", "trainable", "virtual_batch_size", "adjustment", "name"),
+    },
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +68,9 @@ class Extras:
         )
 
 
-def stock_class(module: Any) -> type:
-    """The class that has the stock `call`."""
-    cls: type = getattr(module, "BatchNormalizationBase", module.BatchNormalization)
-    return cls
+def is_stock_norm(layer: Any) -> bool:
+    """Of either Keras, or of a subclass."""
+    return any(base.__module__ in STOCK_MODULES for base in type(layer).__mro__)
 
 
 def _stock_base(layer: Any) -> type:
@@ -94,17 +112,31 @@ def in_mode(training: Any, call: Callable[[bool], tf.Tensor]) -> tf.Tensor:
     return tf.cond(tf.cast(training, tf.bool), lambda: call(True), lambda: call(False))
 
 
-def is_keras_own(function: Any) -> bool:
+def is_stock_code(function: Any) -> bool:
     """Whether a Keras defined it. functools.wraps copies a function's names, but not its globals."""
     module = function.__globals__["__name__"] if type(function) is types.FunctionType else ""
     return module in STOCK_MODULES
+
+
+def unknown_argument(layer: Any) -> str | None:
+    """One that a newer Keras has given the stock layer. It may change what the layer computes."""
+    base = _stock_base(layer)
+    found = (_unknown_argument(getattr(base, method), method) for method in _KNOWN_ARGUMENTS)
+    return next(filter(None, found), None)
+
+
+@functools.cache
+def _unknown_argument(function: Any, method: str) -> str | None:
+    return min(
+        inspect.signature(function).parameters.keys() - _KNOWN_ARGUMENTS[method], default=None
+    )
 
 
 def overridden_helper(layer: Any) -> str | None:
     """A method that the stock `call` relies on, and that this layer has its own version of."""
     for name, method in vars(_stock_base(layer)).items():
         if name.startswith("_") and not name.startswith("__") and callable(method):
-            if name in vars(layer) or not is_keras_own(getattr(type(layer), name)):
+            if name in vars(layer) or not is_stock_code(getattr(type(layer), name)):
                 return name
     return None
 
@@ -200,6 +232,8 @@ def normalize(
     The side input is in the layer's compute dtype.
     """
     extras = own or Extras()
+    if tf.inside_function():
+        TRACED_LAYERS.add(layer)
     result_dtype = tf.as_dtype(layer.compute_dtype or x.dtype)
     x = tf.cast(x, _arithmetic_dtype(layer, x, result_dtype))
     synchronized = training and _is_synchronized(layer)

@@ -7,5 +7,4 @@ from tf_fused_bn._ops.functions import (
     variance_to_inv_variance,
 )
 
-# Pickles of release 0.1 find them here.
 __all__ = ["fused_batch_norm", "inv_variance_to_variance", "variance_to_inv_variance"]

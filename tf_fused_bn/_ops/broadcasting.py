@@ -111,11 +111,16 @@ def broadcasting(op: Op) -> Op:
 
     def call(x: tf.Tensor, side_input: list[tf.Tensor], **arguments: Any) -> list[tf.Tensor]:
         shape = tf.broadcast_dynamic_shape(*(tf.shape(v) for v in (x, *side_input)))
-        whole, side = (tf.broadcast_to(v, shape) for v in (x, *side_input))
-        known = tf.broadcast_static_shape(x.shape, side_input[0].shape)
+        # An empty side input empties the result, but the statistics still see x.
+        filled = tf.maximum(shape, tf.shape(x))
+        start, known = tf.zeros_like(shape), tf.broadcast_static_shape(x.shape, side_input[0].shape)
+        whole = tf.broadcast_to(x, filled)
+        side = tf.pad(tf.broadcast_to(side_input[0], shape), tf.stack([start, filled - shape], 1))
         whole.set_shape(known)
         side.set_shape(known)
         y, mean, variance, *saved = op(x=whole, side_input=[side], **arguments)
+        y = tf.slice(y, start, shape)
+        y.set_shape(known)
         if arguments["is_training"] and arguments["bessel"]:
             factor = arguments["exponential_avg_factor"]
             batch = variance if factor == 1 else variance - (1 - factor) * arguments["variance"]

@@ -1,16 +1,19 @@
 """The ops as Python functions."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_fused_bn._ops import arguments, enabled, layout, library, operands, replicas
+from tf_fused_bn import _tensorflow
+from tf_fused_bn._ops import arguments, layout, library, names, operands, replicas, tracing
 from tf_fused_bn._ops.activations import DEFAULT_NEGATIVE_SLOPE
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.operands import Op
+from tf_fused_bn._ops.target import Target
 
 TensorLike = Any
 Results = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
@@ -124,6 +127,7 @@ def normalize(
 ) -> Results:
     """Checks the arguments, and calls `op`, which has FusedBatchNormEx's signature."""
     library.leaves_gpu_unused()
+    tracing.note_use()
     try:
         x = tf.convert_to_tensor(x, name="x")
     except (TypeError, ValueError) as error:
@@ -158,14 +162,27 @@ def normalize(
     if order:
         tensors = [tf.transpose(tensor, order) for tensor in tensors]
         axes = list(range(-len(axes), 0))
-    elif not enabled.IS_ON.is_set() and (better := layout.better_axis(x, axes)):
+    elif not tracing.fuses() and (better := layout.better_axis(x, axes, Target.current())):
         op = layout.with_channels_at(better, op)
-    y, mean, variance, *_ = op(
-        x=tensors[0], **vectors, side_input=tensors[1:], axis=axes, **attributes
-    )
+    with _noted_for_the_pass():
+        y, mean, variance, *_ = op(
+            x=tensors[0], **vectors, side_input=tensors[1:], axis=axes, **attributes
+        )
     if order:
         y = tf.transpose(y, np.argsort(order))
+    if options.replaces_stock:  # As from TensorFlow's op, their gradient is then 0, and not None.
+        return y, mean, variance
     return y, tf.stop_gradient(mean), tf.stop_gradient(variance)
+
+
+@contextlib.contextmanager
+def _noted_for_the_pass() -> Iterator[None]:
+    if not tracing.fuses() or not tf.inside_function():
+        yield
+        return
+    with _tensorflow.added_ops(tf.compat.v1.get_default_graph()) as ops:
+        yield
+    tracing.notes().norms += [op.name for op in ops if op.type in names.NORMS]
 
 
 def _check_statistics(mean: Any, variance: Any, attributes: dict[str, Any]) -> None:
@@ -192,6 +209,7 @@ def _order_to_join(axes: list[int], x: tf.Tensor) -> list[int] | None:
 
 
 def _conversion_inputs(name: str, values: TensorLike, epsilon: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    tracing.note_use()
     values = tf.convert_to_tensor(values, name=name)
     if values.dtype not in (tf.float32, tf.float64):
         raise TypeError(f"{name} is {values.dtype.name}: cast it to float32 or float64.")

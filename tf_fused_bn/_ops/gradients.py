@@ -1,25 +1,31 @@
 """The gradients of the forward ops and of the variance conversions."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import library, names, operands, replicas
+from tf_fused_bn._ops import library, names, operands, private, replicas
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.operands import Attributes, Operands
 
 Gradients = list[tf.Tensor | None]
 
+# The outputs of a gradient op that are not named as "d" and the input that they belong to.
+_SOURCES = {"dz": "side_input", "dbias": "input_bias"}
 _VECTORS = {"scale", "offset", "mean", "variance"}
+
+
+def source_of(gradient: str) -> str:
+    return _SOURCES.get(gradient, gradient.removeprefix("d"))
 
 
 def backward_arguments(op: tf.Operation, dy: tf.Tensor) -> tuple[Operands, Attributes]:
     """What all gradient ops take. What they do not read can be freed after forward."""
     attributes, given = operands.attributes(op), operands.inputs(op)
-    results = operands.by_output(op, op.outputs)
+    results = operands.outputs(op)
     needs = library.backward_needs(attributes, bool(given["side_input"]))
     reads = {name: given[name] for name in ("x", *_VECTORS)}
     reads |= {"dy": tf.convert_to_tensor(dy), "reserve": (given | results)["reserve"]}
@@ -65,8 +71,10 @@ def _of_vectors(
     return found
 
 
-def in_one_op(op: tf.Operation, dy: tf.Tensor, backward: Callable[..., Any]) -> Gradients:
-    """`backward` gives dx, dz, dscale, doffset and perhaps dbias."""
+def in_one_op(
+    op: tf.Operation, dy: tf.Tensor, backward: Callable[..., Any], further: Sequence[str] = ()
+) -> Gradients:
+    """`backward` gives dx, dz, dscale, doffset and the `further` gradients."""
     reads, attributes = backward_arguments(op, dy)
     needs_sums = attributes["is_training"] or bool(_wanted_vectors(op))
     results = backward(
@@ -75,7 +83,17 @@ def in_one_op(op: tf.Operation, dy: tf.Tensor, backward: Callable[..., Any]) -> 
     found = _of_tensors(results, reads, attributes)
     if needs_sums:
         found |= _of_vectors(op, results[2], results[3], reads, attributes)
-    return in_order(op, found | {"input_bias": getattr(results, "dbias", None)})
+    return in_order(op, found | dict(zip(map(source_of, further), results[4:], strict=True)))
+
+
+def of_steps(op: tf.Operation, steps: Sequence[str], arrived: Operands) -> Gradients:
+    """`arrived` has dy, and what else the steps read that is no input or output of forward."""
+    known = operands.inputs(op) | operands.outputs(op) | arrived
+    reads = {
+        name: tf.convert_to_tensor(known[name]) for name in operands.listed(steps, "backward_reads")
+    }
+    backward = functools.partial(private.backward, steps, **reads, **operands.input_attributes(op))
+    return in_one_op(op, arrived["dy"], backward, operands.listed(steps[1:], "backward_gives"))
 
 
 def _with_given_statistics(op: tf.Operation, dy: tf.Tensor) -> Gradients:
@@ -106,17 +124,10 @@ def _forward_gradient(op: tf.Operation, dy: tf.Tensor, *_: Any) -> Gradients:
     return _with_given_statistics(op, dy)
 
 
-@tf.RegisterGradient(names.BLOCK)
 @tf.RegisterGradient(names.REPLAY)
-def _block_gradient(op: tf.Operation, *incoming: tf.Tensor) -> Gradients:
-    arrived = operands.by_output(op, incoming)
-    backward = functools.partial(
-        raw_ops.fused_batch_norm_ex_block_grad,
-        input_bias=operands.inputs(op)["input_bias"],
-        dunpooled=[tf.convert_to_tensor(arrived["unpooled"])] if "unpooled" in arrived else [],
-        **operands.input_attributes(op),
-    )
-    return in_one_op(op, arrived["y"], backward)
+def _replay_gradient(op: tf.Operation, dy: tf.Tensor) -> Gradients:
+    steps = ["norm", "input_activation"] if operands.input_attributes(op) else ["norm"]
+    return of_steps(op, steps, {"dy": dy})
 
 
 @tf.RegisterGradient(names.NORMALIZE)

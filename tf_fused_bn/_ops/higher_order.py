@@ -8,7 +8,7 @@ from tf_fused_bn._ops.gradients import Gradients
 
 def _second_order(op: tf.Operation, *incoming: tf.Tensor) -> Gradients:
     attributes = operands.attributes(op) | operands.input_attributes(op)
-    given, is_synchronized = operands.inputs(op), not stand_ins.has_stand_in(op)
+    given, is_synchronized = operands.inputs(op), operands.is_phase(op)
     if is_synchronized:
         replicas.require()
     inputs, weights = stand_ins.widened(op, given), operands.by_output(op, incoming)

@@ -13,19 +13,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops.operands import Op
+from tf_fused_bn._ops.target import Capability, Target
 
-Capability = tuple[int, int]
-
-_HOPPER = (9, 0)
+_AMPERE, _HOPPER = (8, 0), (9, 0)
 _CONVOLUTIONS = (
     *("Conv2D", "Conv2DBackpropInput", "DepthwiseConv2dNative"),
     *("Conv3D", "Conv3DBackpropInputV2"),
 )
 _HAVE_OWN_LAYOUT = ("Reshape", "Transpose", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 _MOST_STEPS = 64
-_TYPICAL_SIZE = 64  # Of an unknown batch, height or width.
 _LEAST_ELEMENTS = 2**17  # For fewer, starting a kernel takes longer than running it.
 _LONGEST_SHORT_PLANE = 128  # Up to this many values, a vector may span two planes.
 
@@ -45,18 +42,7 @@ def is_channels_first(dtype: tf.DType, dimensions: int, gpu: Capability | None) 
         return False
     if dtype == tf.float64 or dimensions > 2:
         return True
-    return bool(dtype == tf.float32 and gpu < _HOPPER)
-
-
-def _gpu_of(op: tf.Operation) -> Capability | None:
-    gpus, device = tf.config.get_visible_devices("GPU"), tf.DeviceSpec.from_string(op.device)
-    if not gpus or device.device_type == "CPU":
-        return None
-    gpu = gpus[min(device.device_index or 0, len(gpus) - 1)]  # Several may be one physical GPU.
-    found: Capability | None = tf.config.experimental.get_device_details(gpu).get(
-        "compute_capability"
-    )
-    return found
+    return bool(dtype == tf.float32 and gpu < _HOPPER or dtype == tf.bfloat16 and gpu < _AMPERE)
 
 
 def _convolution_before(x: tf.Tensor) -> tf.Operation | None:
@@ -73,10 +59,10 @@ def _convolution_before(x: tf.Tensor) -> tf.Operation | None:
     return None
 
 
-def axis_in_memory(x: tf.Tensor, axes: Sequence[int]) -> int | None:
+def axis_in_memory(x: tf.Tensor, axes: Sequence[int], target: Target) -> int | None:
     """Where XLA keeps x's channels, if a convolution decides that."""
     rank = x.shape.rank
-    if not _tensorflow.is_under_xla() or rank not in (3, 4, 5):
+    if not target.is_xla or rank not in (3, 4, 5):
         return None
     convolution = _convolution_before(x)
     if convolution is None:
@@ -84,25 +70,25 @@ def axis_in_memory(x: tf.Tensor, axes: Sequence[int]) -> int | None:
     own = 1 if convolution.get_attr("data_format").startswith(b"NC") else rank - 1
     if [axis % rank for axis in axes] != [own]:
         return None
-    is_first = is_channels_first(convolution.outputs[0].dtype, rank - 2, _gpu_of(convolution))
+    is_first = is_channels_first(convolution.outputs[0].dtype, rank - 2, target.gpu_of(convolution))
     return 1 if is_first else int(rank) - 1
 
 
-def better_axis(x: tf.Tensor, axes: Sequence[int]) -> int | None:
+def better_axis(x: tf.Tensor, axes: Sequence[int], target: Target) -> int | None:
     """Likewise, but only if that is not where x has them."""
-    axis = axis_in_memory(x, axes)
+    axis = axis_in_memory(x, axes, target)
     return None if axis is None or axis == axes[0] % x.shape.rank else axis
 
 
-def lacks_vectors(x: tf.Tensor, axes: Sequence[int]) -> bool:
+def lacks_vectors(x: tf.Tensor, axes: Sequence[int], target: Target) -> bool:
     """Whether a GPU would run our kernels on one value at a time, for long enough to matter."""
-    if not _tensorflow.is_under_xla() or _gpu_of(x.op) is None or len(axes) != 1:
+    if not target.is_xla or target.gpu_of(x.op) is None or len(axes) != 1:
+        return False
+    if target.elements(x.shape) < _LEAST_ELEMENTS:
         return False
     sizes = x.shape.as_list()
-    if math.prod(size or _TYPICAL_SIZE for size in sizes) < _LEAST_ELEMENTS:
-        return False
     channels = sizes.pop(axes[0])
-    plane = sizes[axis_in_memory(x, axes) or axes[0] % x.shape.rank :]
+    plane = sizes[axis_in_memory(x, axes, target) or axes[0] % x.shape.rank :]
     if None in (channels, *plane):
         return False
     if not plane:

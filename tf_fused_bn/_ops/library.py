@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
+import itertools
 import json
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -59,8 +60,26 @@ class Needs(ctypes.Structure):
     _fields_ = [(name, ctypes.c_bool) for name in ("side_input", "y", "mask", "y_suffices")]
 
 
+class Step(NamedTuple):
+    """A row of cc/tf/steps.h: the operands that it appends to the lists of the two private ops."""
+
+    reads: list[str]
+    gives: list[str]
+    backward_reads: list[str]
+    backward_gives: list[str]
+
+
+def _read_steps() -> dict[str, Step]:
+    row_at = ctypes.CDLL(str(_FOLDER / "libfused_bn_ops.so")).fbn_private_step
+    row_at.argtypes, row_at.restype = [ctypes.c_size_t], ctypes.c_char_p
+    rows = itertools.takewhile(bool, map(row_at, itertools.count()))
+    cells = (row.decode().split(",") for row in rows)
+    return {name: Step(*map(str.split, lists)) for name, *lists in cells}
+
+
 BUILD_INFO = _read_build_info()
 raw_ops = _load_ops()
+STEPS = _read_steps()
 _core = ctypes.CDLL(str(_FOLDER / "libfused_bn.so"))
 _core.fbn_last_error.restype = ctypes.c_char_p
 _core.fbn_private_traits_of.restype = Traits

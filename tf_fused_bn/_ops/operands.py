@@ -39,6 +39,17 @@ def attributes(op: tf.Operation) -> Attributes:
     return {name: v.decode() if isinstance(v, bytes) else v for name, v in found.items()}
 
 
+def steps(op: tf.Operation) -> list[str]:
+    """Only the two private ops have any."""
+    is_private = op.type in (names.STEPS, names.STEPS_GRADIENT)
+    return [step.decode() for step in op.get_attr("steps")] if is_private else []
+
+
+def listed(steps: Sequence[str], column: str) -> list[str]:
+    """The names in one list of a private op. `column` is a field of library.Step."""
+    return [name for step in steps for name in getattr(library.STEPS[step], column)]
+
+
 def input_attributes(op: tf.Operation) -> Attributes:
     """Those of an activation before the norm, if the op has one."""
     if "input_bias" not in input_names(op) or op.get_attr("input_activation") == b"none":
@@ -51,10 +62,13 @@ def input_attributes(op: tf.Operation) -> Attributes:
 
 def _input_counts(op: tf.Operation) -> list[tuple[str, int | None]]:
     """None for a single tensor."""
-    return [
+    fixed = [
         (argument.name, op.get_attr(argument.number_attr) if argument.number_attr else None)
         for argument in _tensorflow.op_definition(op.type).input_arg
+        if argument.name != "operands"
     ]
+    column = "backward_reads" if op.type == names.STEPS_GRADIENT else "reads"
+    return fixed + [(name, None) for name in listed(steps(op), column)]
 
 
 def inputs(op: tf.Operation) -> Operands:
@@ -70,10 +84,35 @@ def by_input(op: tf.Operation, values: Sequence[tf.Tensor]) -> Operands:
     }
 
 
+def output_names(op: tf.Operation) -> list[str]:
+    if own := steps(op):
+        return listed(own, "backward_gives" if op.type == names.STEPS_GRADIENT else "gives")
+    return [argument.name for argument in _tensorflow.op_definition(op.type).output_arg]
+
+
 def by_output(op: tf.Operation, values: Any) -> Operands:
     """Names the op's outputs, or their gradients."""
-    arguments = _tensorflow.op_definition(op.type).output_arg
-    return {argument.name: value for argument, value in zip(arguments, values, strict=False)}
+    return dict(zip(output_names(op), values, strict=True))
+
+
+def outputs(op: tf.Operation) -> Operands:
+    return by_output(op, op.outputs)
+
+
+def gives_y(op: tf.Operation) -> bool:
+    """Whether it is an op of ours that ends a norm's forward pass."""
+    return op.type in (*names.NORMS, names.STEPS) and "y" in output_names(op)
+
+
+def gives_dx(op: tf.Operation) -> bool:
+    """Likewise for backward."""
+    return op.type in names.GRADIENTS and "dx" in output_names(op)
+
+
+def is_phase(op: tf.Operation) -> bool:
+    """Of synchronized training."""
+    is_sums = op.type == names.GRADIENT_SUMS and op.get_attr("is_training")
+    return is_sums or op.type in (names.MOMENTS, names.NORMALIZE, names.INPUT_GRADIENT)
 
 
 def input_names(op: tf.Operation) -> list[str]:
@@ -87,15 +126,6 @@ def is_native(op: tf.Operation) -> bool:
 
 def absent(dtype: tf.DType) -> tf.Tensor:
     return tf.constant([], dtype)
-
-
-def with_input_bias(arguments: Operands) -> Operands:
-    """For the ops that take one, which may be absent."""
-    return (
-        arguments
-        if "input_bias" in arguments
-        else arguments | {"input_bias": absent(arguments["mean"].dtype)}
-    )
 
 
 def is_given(vector: tf.Tensor) -> bool:

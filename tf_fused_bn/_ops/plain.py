@@ -68,19 +68,23 @@ def _pool(v: tf.Tensor, attributes: Attributes) -> tf.Tensor:
     return tf.transpose(v, [0, 3, 1, 2]) if is_first else v
 
 
-def _along_channels(vector: tf.Tensor, x: tf.Tensor, attributes: Attributes) -> tf.Tensor:
+def along_channels(vector: tf.Tensor, x: tf.Tensor, attributes: Attributes) -> tf.Tensor:
     for _ in range(attributes["axis"][-1] % x.shape.rank + 1, x.shape.rank):
         vector = tf.expand_dims(vector, -1)
     return vector
 
 
-def with_input_activated(inputs: Operands, attributes: Attributes) -> Operands:
-    """The inputs, with an x that is past any activation before the norm."""
+def with_input_steps(inputs: Operands, attributes: Attributes) -> Operands:
+    """The inputs, with an x that is past any bias or activation before the norm."""
+    x = inputs["x"]
+    if (bias := inputs.get("cancelled_bias")) is not None:
+        # As in the op, the statistics are those of x. The bias keeps its gradient, and its NaN.
+        zero = bias - tf.stop_gradient(bias)
+        return inputs | {"x": x + tf.cast(along_channels(zero, x, attributes), x.dtype)}
     if "input_activation" not in attributes:
         return inputs
-    x = inputs["x"]
     if operands.is_given(inputs["input_bias"]):
-        x += tf.cast(_along_channels(inputs["input_bias"], x, attributes), x.dtype)
+        x += tf.cast(along_channels(inputs["input_bias"], x, attributes), x.dtype)
     formula = activations.FORMULAS[attributes["input_activation"]]
     return inputs | {"x": formula(x, attributes["input_negative_slope"])}
 
@@ -97,7 +101,7 @@ def gain_and_shift(inputs: Operands, attributes: Attributes) -> tuple[tf.Tensor,
 def normalize_as_stock(inputs: Operands, attributes: Attributes) -> tf.Tensor:
     """With given statistics, for an x of known rank. Compilers and converters know this form."""
     x = inputs["x"]
-    gain, shift = (_along_channels(v, x, attributes) for v in gain_and_shift(inputs, attributes))
+    gain, shift = (along_channels(v, x, attributes) for v in gain_and_shift(inputs, attributes))
     return tf.cast(tf.cast(x, gain.dtype) * gain + shift, x.dtype)
 
 
@@ -118,7 +122,7 @@ def normalize_exactly(inputs: Operands, attributes: Attributes, add_up: AddUp) -
         count = add_up(count)
 
         def average(values: tf.Tensor) -> tf.Tensor:
-            return add_up(tf.reduce_sum(values, (0, 2)))[:, None] / tf.maximum(count, 1)
+            return add_up(tf.reduce_sum(values, (0, 2), keepdims=True)) / tf.maximum(count, 1)
 
         mean = average(x)
         centered = x - mean

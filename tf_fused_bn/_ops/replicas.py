@@ -35,7 +35,7 @@ def gather(partial: tf.Tensor) -> tf.Tensor:
     """Stacks every replica's partial. Each adds zeros to the others' slots, so the sum is exact."""
     own = tf.distribute.get_replica_context().replica_id_in_sync_group
     is_own = tf.equal(tf.range(count()), tf.cast(own, tf.int32))
-    slots = tf.where(is_own[:, None, None], tf.stop_gradient(partial), tf.zeros_like(partial))
+    slots = tf.where(is_own[:, None, None], partial, tf.zeros_like(partial))
     return add_up(slots)
 
 
@@ -51,5 +51,7 @@ def forward(**arguments: Any) -> Sequence[tf.Tensor]:
 def backward(**arguments: Any) -> Sequence[tf.Tensor]:
     """FusedBatchNormGradEx likewise. The parameter gradients are this replica's share."""
     sums, dscale, doffset = raw_ops.fused_batch_norm_ex_gradient_sums(**arguments)
-    dx, dz = raw_ops.fused_batch_norm_ex_input_gradient(**arguments, replica_sums=gather(sums))
+    dx, dz = raw_ops.fused_batch_norm_ex_input_gradient(
+        **arguments, replica_sums=gather(tf.stop_gradient(sums))
+    )
     return dx, dz, dscale, doffset

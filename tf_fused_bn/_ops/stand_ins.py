@@ -6,53 +6,56 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn._ops import library, names, operands, plain
+from tf_fused_bn._ops.gradients import source_of
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.operands import Attributes, Operands
 
-_PHASES = (names.MOMENTS, names.NORMALIZE, names.INPUT_GRADIENT)
-OP_TYPES = tuple(op_type for op_type in names.BATCH_NORMS if op_type not in _PHASES)
+_READ_BY_ALL = ("x", "scale", "offset", "mean", "variance", "reserve", "side_input", "y")
 # A gradient op's inputs, and the results of forward that they are the gradients of.
 INCOMING = {"dy": "y", "dunpooled": "unpooled", "dmeans": "means"}
 # Its outputs, and the inputs of forward likewise.
-SOURCES = {"dx": "x", "dz": "side_input", "dscale": "scale", "doffset": "offset"}
-SOURCES |= {"dbias": "input_bias", "dgate": "gate"}
+_GIVEN = [name for step in library.STEPS.values() for name in step.backward_gives]
+SOURCES = {name: source_of(name) for name in _GIVEN if name.startswith("d")}
 
 
-def has_stand_in(op: tf.Operation) -> bool:
-    """The phases of synchronized training have none."""
-    is_phase = op.type == names.GRADIENT_SUMS and op.get_attr("is_training")
-    return op.type in OP_TYPES and not is_phase
-
-
-def function_for(op: tf.Operation, is_reserve_ours: bool) -> Any:
-    """A concrete function with the op's inputs and outputs. A reserve is ours, or a stand-in's."""
+def function_for(op: tf.Operation, compute: Callable[[Operands], Operands]) -> Any:
+    """A concrete function with the op's inputs and outputs. What is not computed is empty."""
 
     def batch_norm(*values: tf.Tensor) -> list[tf.Tensor]:
-        return _outputs(op, operands.by_input(op, values), is_reserve_ours)
+        found = compute(operands.by_input(op, values))
+        return [
+            tf.cast(found[name], output.dtype) if name in found else _nothing(output)
+            for name, output in operands.outputs(op).items()
+        ]
 
     specs = [tf.TensorSpec(value.shape, value.dtype) for value in op.inputs]
     return tf.function(batch_norm, autograph=False).get_concrete_function(*specs)
 
 
-def _outputs(op: tf.Operation, given: Operands, is_reserve_ours: bool) -> list[tf.Tensor]:
+def outputs(op: tf.Operation, given: Operands, is_reserve_ours: bool) -> Operands:
+    """Of any op but a phase. A reserve is ours, or a stand-in's."""
     attributes = operands.attributes(op) | operands.input_attributes(op)
     if op.type in names.GRADIENTS:
         passes = kept_gate(op, given, is_reserve_ours)
         found = gradients(widened(op, given), attributes, passes, tf.identity)
-        found = {name: found[name] for name in gradient_names(op)}
-    elif op.type == names.REPLAY:
-        saved = given | {"variance": given["variance"] ** -2}
-        found = _forward(saved, attributes | {"is_training": False, "epsilon": 0}, False)
-    else:
-        found = _forward(given, attributes, op.type == names.SQUEEZE) | {"x_again": given["x"]}
-    return [
-        tf.cast(found[name], output.dtype) if name in found else _nothing(output)
-        for name, output in operands.by_output(op, op.outputs).items()
-    ]
+        return {name: found[name] for name in gradient_names(op)}
+    if op.type == names.REPLAY:
+        return forward(*as_inference(given, attributes))
+    return forward(given, attributes, "means" in operands.output_names(op)) | {
+        "x_again": given["x"]
+    }
+
+
+def as_inference(given: Operands, attributes: Attributes) -> tuple[Operands, Attributes]:
+    """For an op that is given what training saved."""
+    inference = attributes | {"is_training": False, "epsilon": 0}
+    return given | {"variance": given["variance"] ** -2}, inference
 
 
 def _nothing(output: tf.Tensor) -> tf.Tensor:
-    return tf.zeros([size or 0 for size in output.shape], output.dtype)
+    return tf.zeros(
+        [size or 0 for size in output.shape] if output.shape.rank else [0], output.dtype
+    )
 
 
 def pull_back(
@@ -69,10 +72,10 @@ def pull_back(
 
 def gradient_names(op: tf.Operation) -> list[str]:
     """The outputs of a gradient op that hold gradients."""
-    outputs = operands.by_output(op, op.outputs)
+    outputs = operands.outputs(op)
     skipped = set() if op.get_attr("has_side_input") else {"dz"}
     if "dx" in outputs and "dscale" in outputs and not op.get_attr("parameter_gradients"):
-        skipped |= {"dscale", "doffset"}
+        skipped |= {"dscale", "doffset", "dcancelled_bias"}
     if "dbias" in outputs and not operands.is_given(outputs["dbias"]):
         skipped.add("dbias")
     return [name for name in outputs if name in SOURCES.keys() - skipped]
@@ -88,7 +91,7 @@ def widened(op: tf.Operation, given: Operands) -> Operands:
     }
     if not given["side_input"]:
         found["side_input"] = tf.zeros_like(found["x"])
-    if op.type == names.EXCITE_GRADIENT:  # Its result is the same for any gate.
+    if "excite" in operands.steps(op):  # Its result is the same for any gate.
         found["gate"] = tf.ones([tf.shape(found["x"])[0], tf.size(mean)], real)
     if not operands.is_given(given["scale"]):
         found["scale"] = tf.ones_like(mean)
@@ -106,7 +109,7 @@ def kept_gate(op: tf.Operation, given: Operands, is_reserve_ours: bool) -> tf.Te
         return None
     if not is_reserve_ours:
         return tf.reshape(tf.cast(given["reserve"], tf.bool), tf.shape(given["x"]))
-    reads = {name: value for name, value in given.items() if name != "replica_sums"}
+    reads = {name: given[name] for name in _READ_BY_ALL}
     reads["dy"] = tf.ones_like(given["x"])
     found = raw_ops.fused_batch_norm_grad_ex(
         **reads, **attributes, has_side_input=True, parameter_gradients=False
@@ -121,29 +124,36 @@ def gradients(
 
     incoming = [name for name in INCOMING if name in inputs]
 
-    def forward() -> list[tf.Tensor]:
-        activated = plain.with_input_activated(inputs, attributes)
+    def results() -> list[tf.Tensor]:
+        activated = plain.with_input_steps(inputs, attributes)
         v, side = plain.normalize_exactly(activated, attributes, add_up).v, inputs["side_input"]
         if passes is not None:
             return [tf.where(passes, v + side, tf.zeros_like(v))]
-        results = plain.results(v, inputs | {"side_input": [side]}, attributes, "dmeans" in inputs)
-        return [results[INCOMING[name]] for name in incoming]
+        found = plain.results(v, inputs | {"side_input": [side]}, attributes, "dmeans" in inputs)
+        return [found[INCOMING[name]] for name in incoming]
 
     sources = {name: inputs[source] for name, source in SOURCES.items() if source in inputs}
-    return pull_back(forward, sources, [inputs[name] for name in incoming])
+    return pull_back(results, sources, [inputs[name] for name in incoming])
 
 
-def _forward(given: Operands, attributes: Attributes, with_means: bool) -> Operands:
-    given = plain.with_input_activated(given, attributes)
+def forward(
+    given: Operands,
+    attributes: Attributes,
+    with_means: bool = False,
+    batch: plain.Normalized | None = None,
+) -> Operands:
+    """In training, `batch` may have other replicas' statistics in it."""
+    given = plain.with_input_steps(given, attributes)
     x, sides = given["x"], given["side_input"]
-    if not attributes["is_training"]:
-        found = plain.results(
-            plain.normalize_as_stock(given, attributes), given, attributes, with_means
-        )
-        return found | {"running_mean": given["mean"], "running_variance": given["variance"]}
+    statistics = {"running_mean": given["mean"], "running_variance": given["variance"]}
+    if not attributes["is_training"] and x.shape.rank:
+        v = plain.normalize_as_stock(given, attributes)
+        return plain.results(v, given, attributes, with_means) | statistics
     wide = given | {"x": tf.cast(x, given["mean"].dtype)}
-    batch = plain.normalize_exactly(wide, attributes, tf.identity)
+    batch = batch or plain.normalize_exactly(wide, attributes, tf.identity)
     found = plain.results(tf.cast(batch.v, x.dtype), given, attributes, with_means)
+    if not attributes["is_training"]:
+        return found | statistics
     inv_variance = tf.math.rsqrt(batch.variance + attributes["epsilon"])
     found |= _running_statistics(given, attributes, batch)
     found |= {"saved_mean": batch.mean, "saved_inv_variance": inv_variance}
@@ -159,7 +169,8 @@ def _running_statistics(
     bessel = count / tf.maximum(count - 1, 1) if attributes["bessel"] else 1
     is_usable = tf.math.is_finite(batch.variance) & (count > 0)
     found = {}
-    for name, new in (("mean", batch.mean), ("variance", batch.variance * bessel)):
+    mean = batch.mean + given["cancelled_bias"] if "cancelled_bias" in given else batch.mean
+    for name, new in (("mean", mean), ("variance", batch.variance * bessel)):
         old = given[name] if operands.is_given(given[name]) else new * float("nan")
         moved = new if factor == 1 else (1 - factor) * old + factor * new
         found[f"running_{name}"] = tf.stop_gradient(tf.where(is_usable, moved, old))

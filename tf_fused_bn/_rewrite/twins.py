@@ -1,24 +1,18 @@
-"""The classes that a rewritten model is made of. Users' files name them, and this module."""
+"""Loads what `fuse` and `unfuse` saved up to release 0.3. Those files name this module."""
 
-import warnings
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
 from typing import Any
 
+import h5py
 import tensorflow as tf
 
-from tf_fused_bn._keras import (
-    Functional,
-    Layer,
-    callers,
-    copies,
-    graph,
-    keras,
-    operations,
-    register,
-    traps,
-)
+from tf_fused_bn._keras import Functional, Layer, graph, keras, operations, register
 from tf_fused_bn._keras.layer import FusedBatchNormalization
 
-_ACTIVATION_SETTINGS = ("activation", "max_value", "negative_slope", "threshold", "alpha")
+_FUSED_GROUP = "fused_batch_normalization"
 
 
 def _known_as(name: str) -> Any:
@@ -32,72 +26,19 @@ def _known_as(name: str) -> Any:
     return decorate
 
 
-class Identity:
-    """Keeps the name and the place of an Add or an activation whose work a fused layer does.
+@register
+class Absorbed(Layer):
+    """Has the name and the place of an Add or an activation whose work a fused layer does.
 
     Attributes:
-        original: That layer or operation, serialized, for `unfuse`.
+        original: That layer and its further arguments, as JSON.
         slot: For an Add, which of its operands the batch norm was.
     """
-
-    name: str
-    original: str
-    slot: int | None
-    reorders_weights = False  # In a model that Keras builds anew from the same graph.
-
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if (source := graph.producer(inputs)) is not None:
-            self._follow(source)
-        self._warn_of_clone()
-        return super().__call__(inputs, *args, **kwargs)  # type: ignore[misc]
-
-    def _follow(self, source: Any) -> None:
-        if isinstance(source, FusedBatchNormalization):
-            is_done = self.slot is not None or source.activation is not None
-        else:
-            is_done = isinstance(source, Identity) and source.slot is not None
-        if not is_done:
-            raise ValueError(
-                f"{self.name!r} only marks work that the fused batch norm before it did, and now "
-                f"follows {source.name!r}, which does not do it. {traps.WAY_OUT}"
-            )
-        message = f"In a fused model, this value is already the one after {self.name!r}."
-        traps.warn_on_reading(source, "output", message, self)
-        traps.warn_on_reading(self, "input", message, self)
-        if isinstance(source, FusedBatchNormalization):
-            traps.expect_absorbed_layer(source, self)
-
-    def _warn_of_clone(self) -> None:
-        if self.reorders_weights and callers.is_cloning():
-            warnings.warn(
-                "A clone of this fused model lists its weights in another order, so set_weights "
-                f"would swap them. {traps.WAY_OUT}",
-                stacklevel=1,
-            )
-
-    def _own_config(self) -> dict[str, Any]:
-        self._warn_of_clone()
-        return {"original": self.original, "slot": self.slot}
-
-
-@register
-class Absorbed(Identity, Layer):
-    """The identity for a layer."""
 
     def __init__(self, original: str, slot: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.original, self.slot = original, slot
-        self.supports_masking = True
-        self.built = True
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _ACTIVATION_SETTINGS:
-            warnings.warn(
-                f"Setting {name} of {self.name!r} has no effect: in a fused model, the batch norm "
-                f"before it does its work. {traps.WAY_OUT}",
-                stacklevel=2,
-            )
-        super().__setattr__(name, value)
+        self.supports_masking = self.built = True
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return inputs
@@ -106,12 +47,12 @@ class Absorbed(Identity, Layer):
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._own_config()}
+        return {**Layer.get_config(self), "original": self.original, "slot": self.slot}
 
 
 @register
-class AbsorbedOperation(Identity, operations.Operation):
-    """The identity for an operation such as `x + y`, which passes no mask on."""
+class AbsorbedOperation(operations.Operation):
+    """Likewise for an operation such as `x + y`, which passes no mask on."""
 
     def __init__(self, original: str, slot: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -124,41 +65,52 @@ class AbsorbedOperation(Identity, operations.Operation):
         return keras.KerasTensor(inputs.shape, inputs.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {**operations.base_config(self), **self._own_config()}
+        return {**operations.base_config(self), "original": self.original, "slot": self.slot}
 
 
 @_known_as("BatchNormalization")
 class StandIn(FusedBatchNormalization):
-    """A fused layer that weight files count as a stock one.
-
-    It serves where loading builds stock layers again, from a class's own code.
-    """
+    """A fused layer that weight files count as a stock one."""
 
 
 @_known_as("FusedBatchNormalization")
 class PlainOps(FusedBatchNormalization):
-    """A fused layer in stock ops, where no graph can take an Add or an Activation layer."""
+    """A fused layer in stock ops. `unfuse` makes it where no graph can take further layers."""
 
     def _prefers_stock_ops(self, training: bool) -> bool:
         return True
 
 
 @_known_as("Functional")
-class OrderedFunctional(copies.SharesFrozenState, Functional):
+class OrderedFunctional(Functional):
     """A functional model whose layers keep their order through its config."""
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         names = [layer["name"] for layer in config["layers"]]
         model = super().from_config(config, custom_objects)
-        put_in_order(model, names)
+        graph.put_in_order(model, names)
         return model
 
 
-def put_in_order(model: Any, names: list[str]) -> None:
-    by_depth = list(map(id, model.weights))
-    graph.put_in_order(model, names)
-    if by_depth != list(map(id, model.weights)):
-        for operation in graph.operations(model):
-            if isinstance(operation, Identity):
-                operation.reorders_weights = True
+def load_weights(model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a model from `fuse`, whose .weights.h5 files used to list its norms as our layers."""
+    with contextlib.ExitStack() as stack:
+        if str(filepath).endswith(".weights.h5") and h5py.is_hdf5(filepath):
+            if groups := _groups_of_stock_norms(filepath, model):
+                folder = stack.enter_context(tempfile.TemporaryDirectory())
+                filepath = str(shutil.copyfile(filepath, Path(folder, "stock.weights.h5")))
+                with h5py.File(filepath, "r+") as file:
+                    for group in groups:
+                        file.move(group, "".join(group.rpartition("fused_")[::2]))
+        return model.__class__.load_weights(model, filepath, *args, **kwargs)
+
+
+def _groups_of_stock_norms(path: Any, model: Any) -> list[str]:
+    own = {n.name for n in graph.descendants(model) if isinstance(n, FusedBatchNormalization)}
+    with h5py.File(path) as file:
+        file.visit((paths := list[str]()).append)
+        groups = [p for p in paths if p.rpartition("/")[2].startswith(_FUSED_GROUP)]
+        # Only Keras 3 stores a layer's name.
+        names = [file[group]["vars"].attrs.get("name") for group in groups]
+    return [g for g, name in zip(groups, names, strict=True) if not own or name not in {*own, None}]

@@ -1,6 +1,8 @@
-"""`unfuse`."""
+"""`unfuse`. It copies just the containers that hold a layer of ours."""
 
 import json
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -16,65 +18,107 @@ from tf_fused_bn._keras import (
 )
 from tf_fused_bn._keras.graph import Call, Graph
 from tf_fused_bn._keras.layer import EXTRAS, FusedBatchNormalization, main_shape
-from tf_fused_bn._rewrite import plan, spellings, twins, unseen
-from tf_fused_bn._rewrite.rewriter import Rewriter, Translate, check_model
+from tf_fused_bn._rewrite import twins, unseen
+from tf_fused_bn._rewrite.fusing import Fused, check_model
+
+Translate = Callable[[Any], Any]
+
+_ABSORBED = (twins.Absorbed, twins.AbsorbedOperation)
+_OURS = (FusedBatchNormalization, *_ABSORBED)
 
 
 def unfuse(model: Any) -> Any:
-    """Returns `model` in stock layers and ops, for runtimes that lack ours.
+    """Returns `model` in stock layers and ops.
 
     The result shares its variables and its other layers with `model`.
 
     Args:
-        model: A built tf.keras model that holds `FusedBatchNormalization` layers.
+        model: A built tf.keras model that came from `fuse`, or holds `FusedBatchNormalization`.
 
     Example:
-        tf_fused_bn.unfuse(model).export("served/1")
+        tf_fused_bn.unfuse(model).save("stock.keras")
     """
     check_model(model)
-    return _Unfusion(model).run(model)
+    _warn_of_functions(model)
+    unfusion = _Unfusion(model)
+    with copies.scope_of(model):
+        return unfusion.replace(model) if isinstance(model, _OURS) else unfusion.copy(model)
 
 
-class _Unfusion(Rewriter):
+def _holds_ours(layer: Any) -> bool:
+    is_layer = isinstance(layer, Layer)
+    return is_layer and any(isinstance(d, (*_OURS, Fused)) for d in graph.descendants(layer))
+
+
+def _warn_of_functions(model: Any) -> None:
+    for holder in graph.descendants(model):
+        reached = (d for r in unseen.layers_behind_functions(holder) for d in graph.descendants(r))
+        if any(isinstance(layer, _OURS) for layer in reached):
+            warnings.warn(
+                f"{holder.name!r} holds a function, such as a lambda, that refers to layers of the "
+                "original, so those that it calls stay ours. Keras' `export` needs no unfuse().",
+                stacklevel=3,
+            )
+
+
+def _absorbed_after(g: Graph, call: Call) -> list[Any]:
+    for reader in g.readers(call.outputs[0]):
+        if isinstance(reader.operation, _ABSORBED):
+            return [reader.operation, *_absorbed_after(g, reader)]
+    return []
+
+
+class _Unfusion:
     def __init__(self, model: Any) -> None:
         layers = graph.descendants(model)
-        graphs = plan.find_graphs(layers)
-        super().__init__(graphs)
-        self._held = unseen.held_layers(layers)
-        self._graph_of = {call: g for g in graphs.values() for call in g.calls}
-        self._in_graphs = {id(call.operation) for call in self._graph_of}
-        self._has_identities = {
-            id(call.operation)
-            for call, g in self._graph_of.items()
-            if self._identity_after(g, call)
-        }
+        models = {id(m): m for m in map(graph.inner_graph, layers) if m is not None}
+        self._graphs = {key: Graph(inner) for key, inner in models.items()}
+        self._graph_of = {call: g for g in self._graphs.values() for call in g.calls}
+        in_graphs = {id(call.operation) for call in self._graph_of}
+        # Unseen code may pass these a side input.
+        self._unseen = unseen.held_layers(layers) | set(map(id, layers)) - in_graphs
         self._names = {layer.name for layer in layers}
-        # For an absorbed Add: its side input, and the fused layer if its activation is still due.
-        self._pending: dict[Call, tuple[Any, Any]] = {}
+        self._replacements: dict[int, Any] = {}
 
-    def changes(self, operation: Any) -> bool:
-        return isinstance(operation, (FusedBatchNormalization, twins.Identity))
+    def replace(self, operation: Any) -> Any:
+        key = id(operation)
+        if key not in self._replacements:
+            if isinstance(operation, FusedBatchNormalization):
+                self._replacements[key] = self._stock_norm(operation)
+            elif isinstance(operation, _ABSORBED):
+                config = json.loads(operation.original)["operation"]
+                self._replacements[key] = operations.deserialize(config)
+            else:
+                return self.copy(operation) if _holds_ours(operation) else operation
+        return self._replacements[key]
 
-    def make(self, operation: Any) -> Any:
-        if isinstance(operation, twins.Identity):
-            return operations.deserialize(json.loads(operation.original)["operation"])
-        if type(operation) not in (FusedBatchNormalization, twins.StandIn, twins.PlainOps):
+    def copy(self, layer: Layer) -> Any:
+        cls = Functional if layer.__class__ is twins.OrderedFunctional else None
+        copy = self._replacements[id(layer)] = copies.shell(layer, cls)
+        copies.adopt(copy, layer, self.replace)
+        if id(layer) in self._graphs and any(map(_holds_ours, graph.children(layer))):
+            self._graphs[id(layer)].replay(copy, self._emit)
+            self._graphs[id(layer)].track_attributes(copy, self.replace)
+        elif isinstance(layer, keras.Sequential):
+            graph.list_layers_of_graph(copy)
+        return copy
+
+    def _stock_norm(self, fused: Any) -> Layer:
+        if type(fused) not in (FusedBatchNormalization, twins.StandIn, twins.PlainOps):
             raise ValueError(
-                f"{operation.name!r} is a {type(operation).__name__}, a subclass that may "
-                "compute anything: replace it by hand."
+                f"{fused.name!r} is a {type(fused).__name__}, a subclass that may compute anything: "
+                "replace it by hand."
             )
-        # Unseen code may pass a side input to a layer that was written as a fused one.
-        is_unseen = id(operation) in self._held or id(operation) not in self._in_graphs
-        is_bare = type(operation) is twins.StandIn or id(operation) in self._has_identities
+        if not fused.built:
+            raise ValueError(
+                f"{fused.name!r} is not built, so it has no variables to share: call the model in "
+                "a way that reaches it first."
+            )
         # An activity regularizer reads the layer's final result.
-        stays_whole = not is_bare and (is_unseen or operation.activity_regularizer is not None)
-        if not operation.built and not is_bare:
-            raise ValueError(
-                f"{operation.name!r} is not built, so it has no variables to share: call the model "
-                "in a way that reaches it first."
-            )
-        plain = copies.shell(operation, twins.PlainOps if stays_whole else StockBatchNormalization)
-        copies.adopt(plain, operation, self.replace)
+        stays_whole = id(fused) in self._unseen or fused.activity_regularizer is not None
+        stays_whole &= type(fused) is not twins.StandIn
+        plain = copies.shell(fused, twins.PlainOps if stays_whole else StockBatchNormalization)
+        copies.adopt(plain, fused, self.replace)
         if not stays_whole:
             for name in EXTRAS:
                 vars(plain).pop(name, None)
@@ -82,76 +126,55 @@ class _Unfusion(Rewriter):
         plain.supports_jit = True
         return plain
 
-    def emit(self, call: Call, translate: Translate) -> Any:
-        operation = call.operation
-        if isinstance(operation, twins.Identity):
-            return self._restore(call, translate(call.inputs[0]))
-        if not self.changes(operation) or isinstance(self.replace(operation), twins.PlainOps):
-            return self.call_again(call, translate)
+    def _emit(self, call: Call, translate: Translate) -> Any:
+        """As Graph.replay takes it."""
+        old = call.operation
+        if isinstance(old, _ABSORBED):  # It has been called with its norm.
+            return translate(call.inputs[0])
+        new = self.replace(old)
+        if isinstance(old, FusedBatchNormalization) and not isinstance(new, twins.PlainOps):
+            return self._in_three_layers(call, translate)
+        if new is old and all(translate(symbol) is symbol for symbol in call.inputs):
+            return call.outputs  # So that the layer's `output` is of both graphs.
+        return new(*translate(call.args), **translate(call.kwargs))
 
-        kwargs = dict(call.kwargs)
+    def _in_three_layers(self, call: Call, translate: Translate) -> Any:
+        fused, kwargs = call.operation, dict(call.kwargs)
         inputs, *args = call.args or [kwargs.pop("inputs")]
         x, *sides = tf.nest.flatten(translate(inputs))
         if isinstance(kwargs.get("mask"), (list, tuple)):
             kwargs["mask"] = kwargs["mask"][0]
-        g = self._graph_of[call]
-        identity = self._identity_after(g, call)
         stages = ["add"] if sides else []
-        if operation.activation:
-            stages.insert(
-                0 if operation.add_after_activation else len(stages), operation.activation
-            )
-        if identity and identity.operation.slot is not None:
-            # A model may have been cut between the Add and the activation.
-            is_cut = operation.activation and not self._identity_after(g, identity)
-            self._pending[identity] = sides[0], operation if is_cut else None
-            stages = []
-        elif identity:
-            stages.remove(operation.activation)
-
-        names = [self._unique(f"{operation.name}_{stage}") for stage in stages]
-        norm = self.replace(operation)
-        if stages and g.is_output(call.outputs[0]) and norm.name == operation.name:
+        if fused.activation:
+            stages.insert(0 if fused.add_after_activation else len(stages), fused.activation)
+        g, norm = self._graph_of[call], self.replace(fused)
+        absorbed = {layer.slot is not None: layer for layer in _absorbed_after(g, call)}
+        names = [self._unique(f"{fused.name}_{stage}") for stage in stages]
+        if stages and not absorbed and g.is_output(call.outputs[0]) and norm.name == fused.name:
             # Losses and signatures know an output by the name of its layer.
-            copies.rename(norm, self._unique(f"{operation.name}_bn"))
-            names[-1] = operation.name
+            copies.rename(norm, self._unique(f"{fused.name}_bn"))
+            names[-1] = fused.name
         y = norm(x, *translate(args), **translate(kwargs))
         for stage, name in zip(stages, names, strict=True):
-            y = self._stage(operation, stage, name)([y, *sides] if stage == "add" else y)
+            settings = {"name": name, "dtype": fused.dtype_policy}
+            if mark := absorbed.get(stage == "add"):
+                y = self._as_before_fuse(mark, y, sides)
+            elif stage == "add":
+                y = keras.layers.Add(**settings)([y, *sides])
+            else:
+                y = operations.activation_layer(stage, fused.negative_slope, **settings)(y)
         return y
 
-    @staticmethod
-    def _stage(fused: Any, stage: str, name: str) -> Layer:
-        """A new layer for an add or an activation that no identity remembers."""
-        settings = {"name": name, "dtype": fused.dtype_policy}
-        if stage == "add":
-            return keras.layers.Add(**settings)
-        return operations.activation_layer(stage, fused.negative_slope, **settings)
-
-    def _restore(self, call: Call, value: Any) -> Any:
-        identity, original = call.operation, self.replace(call.operation)
-        if call not in self._pending:
-            if graph.producer(call.inputs[0]) is None:  # The model starts after the fused layer.
-                return keras.layers.Identity(name=identity.name, dtype=value.dtype)(value)
-            recipe = json.loads(identity.original)
-            return original(value, *recipe.get("args", ()), **recipe.get("kwargs", {}))
-        side, fused = self._pending[call]
-        operands = [side, value] if identity.slot else [value, side]
-        if fused is not None:
-            copies.rename(original, self._unique(f"{identity.name}_sum"))
-        y = original(*operands) if spellings.is_operation(original) else original(operands)
-        return y if fused is None else self._stage(fused, fused.activation, identity.name)(y)
-
-    @staticmethod
-    def _identity_after(g: Graph, call: Call) -> Call | None:
-        readers = g.readers(call.outputs[0])
-        return next((r for r in readers if isinstance(r.operation, twins.Identity)), None)
+    def _as_before_fuse(self, absorbed: Any, y: Any, sides: list[Any]) -> Any:
+        """In the same graph, Keras lists the weights in the same order."""
+        original, recipe = self.replace(absorbed), json.loads(absorbed.original)
+        if absorbed.slot is None:
+            return original(y, *recipe.get("args", ()), **recipe.get("kwargs", {}))
+        operands = [*sides, y] if absorbed.slot else [y, *sides]
+        return original(operands) if isinstance(absorbed, twins.Absorbed) else original(*operands)
 
     def _unique(self, name: str) -> str:
         while name in self._names:
             name += "_"
         self._names.add(name)
         return name
-
-    def copy_container(self, layer: Layer) -> Layer:
-        return copies.shell(layer, Functional if type(layer) is twins.OrderedFunctional else None)

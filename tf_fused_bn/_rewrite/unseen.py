@@ -1,22 +1,17 @@
 """What code that we cannot see may do with a model's layers."""
 
-import collections
 import functools
 import inspect
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from tf_fused_bn._keras import Functional, Layer, callers, graph, keras
-from tf_fused_bn._keras.graph import Call, Graph
+from tf_fused_bn._keras import Functional, Layer, graph, is_keras_own, keras
 
-
-def is_keras_own(layer: Any) -> bool:
-    return type(layer).__module__.startswith(("keras.", "tf_keras."))
+_LIBRARIES = ("keras.", "tf_keras.", "tensorflow.", "tf_fused_bn.")
 
 
 def _has_stock_call(layer: Layer) -> bool:
-    return "call" not in vars(layer) and type(layer).call in (
+    return "call" not in vars(layer) and layer.__class__.call in (
         Functional.call,
         keras.Sequential.call,
     )
@@ -31,7 +26,7 @@ def held_layers(layers: list[Layer]) -> set[int]:
         for child in graph.children(layer):
             if id(child) not in in_graph:
                 # Keras' own wrappers call a child only as a whole.
-                reached = [child] if is_keras_own(layer) else graph.descendants(child)
+                reached = [child] if is_keras_own(layer.__class__) else graph.descendants(child)
                 held |= set(map(id, reached))
     return held
 
@@ -42,7 +37,7 @@ def _enclosed(function: Any) -> list[Any]:
     if inspect.ismethod(function):
         return [function.__self__]
     function = getattr(function, "python_function", function)  # Of a tf.function.
-    if not inspect.isfunction(function) or function.__module__.startswith(callers.LIBRARIES):
+    if not inspect.isfunction(function) or function.__module__.startswith(_LIBRARIES):
         return []
     names = inspect.getclosurevars(function)
     return [*names.nonlocals.values(), *names.globals.values(), *(function.__defaults__ or ())]
@@ -64,24 +59,3 @@ def layers_behind_functions(holder: Layer) -> Iterator[Layer]:
             yield value
         else:
             waiting += value if isinstance(value, (list, tuple)) else _enclosed(value)
-
-
-def _interfere(a: Call, b: Call) -> bool:
-    if a.operation is b.operation:
-        return isinstance(a.operation, Layer) and bool(graph.state_of(a.operation))
-    forced = graph.forced_training(a)
-    return forced is not None and graph.takes_training(b) and graph.forced_training(b) is not forced
-
-
-def order_matters(g: Graph) -> str:
-    """Names two calls that could change places if a batch norm took an Add, and must not."""
-    uses = collections.Counter(id(call.operation) for call in g.calls)
-    sensitive = [
-        call
-        for call in g.calls
-        if uses[id(call.operation)] > 1 or graph.forced_training(call) is not None
-    ]
-    for a, b in itertools.product(sensitive, g.calls):
-        if g.are_parallel(a, b) and _interfere(a, b):
-            return f"{a.operation.name} and {b.operation.name}"
-    return ""

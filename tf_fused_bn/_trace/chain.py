@@ -1,12 +1,11 @@
 """One of our ops in a graph, with the steps around it that are safe to take over."""
 
 import dataclasses
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from tf_fused_bn._ops import names, operands
-from tf_fused_bn._trace import steps
 from tf_fused_bn._trace.steps import Refusal, Step
 
 _Step = TypeVar("_Step", bound=Step)
@@ -34,6 +33,13 @@ class Chain:
     def step(self, kind: type[_Step]) -> _Step | None:
         return next((step for step in self.steps if isinstance(step, kind)), None)
 
+    def argument(self, name: str) -> Any:
+        """Of the op's call, as the last step that sets it has it, or else the norm."""
+        for step in reversed(self.steps):
+            if name in step.arguments:
+                return step.arguments[name]
+        return (operands.inputs(self.norm) | operands.attributes(self.norm)).get(name)
+
     @property
     def ops(self) -> list[tf.Operation]:
         return [self.norm, *(op for step in self.steps for op in step.ops)]
@@ -49,20 +55,20 @@ class Chain:
         return [self.norm.outputs[0], *(s.result for s in self.steps if s.result is not None)][-1]
 
     @property
-    def seconds(self) -> list[tf.Tensor]:
-        """None or one further value that the replacement gives."""
-        return [step.second for step in self.steps if step.second is not None]
+    def further_results(self) -> list[tf.Tensor]:
+        """None or one."""
+        return [s.further_result for s in self.steps if s.further_result is not None]
 
     @property
     def running_statistics(self) -> list[tf.Tensor]:
-        results = operands.by_output(self.norm, self.norm.outputs)
+        results = operands.outputs(self.norm)
         return [results["running_mean"], results["running_variance"]]
 
     @property
     def inner_values(self) -> list[tf.Tensor]:
         """The replacement has no counterpart of these."""
         values = [self.norm.outputs[0], *(value for op in self.ops[1:] for value in op.outputs)]
-        given = set(map(id, (self.result, *self.seconds)))
+        given = set(map(id, (self.result, *self.further_results)))
         return [value for value in values if id(value) not in given]
 
     @property
@@ -86,20 +92,20 @@ class Chain:
         return operands.is_native(self.norm)
 
     @property
-    def why_basic(self) -> str | None:
-        """Why it cannot become one of the ops that no stored model holds."""
+    def why_not_private(self) -> str | None:
+        """Why it cannot take the steps that only the private op has, and no stored model."""
         if not self.norm.get_attr("replaces_stock"):
             return "only a stock batch norm is fused with it"
         return "the batch norm is synchronized" if self.is_synchronized else None
 
     @property
     def activates(self) -> bool:
-        return bool(self.step(steps.Activation) or self.norm.get_attr("activation") != b"none")
+        return bool(self.argument("activation") != "none")
 
     @property
     def adds(self) -> bool:
-        return bool(self.step(steps.Add) or self.norm.get_attr("num_side_inputs"))
+        return bool(self.argument("side_input"))
 
     @property
     def pools(self) -> bool:
-        return bool(self.step(steps.Pool) or self.norm.get_attr("pool_window"))
+        return bool(self.argument("pool_window"))

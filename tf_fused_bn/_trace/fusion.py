@@ -4,14 +4,14 @@ Beside each chain of ops that it matches, it builds their replacement. The old o
 reader that comes later still gets the stock value, and TensorFlow prunes them otherwise.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import names
-from tf_fused_bn._trace import builder, maxima, notes, patterns, proofs, safety, skips
+from tf_fused_bn._ops import tracing
+from tf_fused_bn._ops.target import Target
+from tf_fused_bn._trace import builder, edits, maxima, patterns, proofs, safety, skips
 from tf_fused_bn._trace.builder import Replacement
 from tf_fused_bn._trace.chain import Chain, label
 from tf_fused_bn._trace.scene import Scene
@@ -44,12 +44,15 @@ class Fusion:
         self.backward: set[tf.Operation] = set()
 
     @property
+    def norms(self) -> list[tf.Operation]:
+        return list(map(self.graph.get_operation_by_name, tracing.notes(self.graph).norms))
+
+    @property
     def protected(self) -> frozenset[int]:
-        return frozenset(self.asked | notes.of(self.graph).watched)
+        return frozenset(self.asked | tracing.notes(self.graph).watched)
 
     def match(self, scene: Scene, is_due: Callable[[tf.Operation], bool]) -> None:
-        ours = [op for op in self.graph.get_operations() if op.type in names.NORMS]
-        chains = {op: Chain(op) for op in ours if op not in self.taken and is_due(op)}
+        chains = {op: Chain(op) for op in self.norms if op not in self.taken and is_due(op)}
         self.taken.update(chains)
         # Of two batch norms that meet in an Add, the later one takes it.
         candidates = [op for op in reversed(chains) if op.inputs[0].shape.rank is not None]
@@ -88,28 +91,30 @@ class Fusion:
     def match_the_rest(self) -> None:
         """What no tape asked for, once the graph is complete."""
         returned = frozenset(map(id, self.graph.outputs))
-        self.match(Scene(self.protected, returned=returned), lambda _: True)
+        self.match(Scene(Target.current(), self.protected, returned=returned), lambda _: True)
 
-    def redirect(self) -> None:
-        """Points all readers at the replacements."""
-        graph = self.graph
-        moves = [move for new in self.replacements for move in new.results + new.running_statistics]
-        for old, new in moves:
-            for reader in old.consumers():
-                if maxima.pooled_by(reader) is not old:  # That one also reads the old pool's input.
-                    _tensorflow.replace_input(reader, old, new)
-        moved = {id(old): new for old, new in moves}
-        if any(id(value) in moved for value in graph.outputs):
-            graph.outputs[:] = [moved.get(id(value), value) for value in graph.outputs]
-            graph.structured_outputs = tf.nest.map_structure(
-                lambda value: moved.get(id(value), value), graph.structured_outputs
-            )
+    def redirections(self) -> Iterator[edits.Edit]:
+        """They point all readers at the replacements."""
+        for old, new in self._moves():
+            # A pool's gradient also reads the old pool's input.
+            spared = [reader for reader in old.consumers() if maxima.pooled_by(reader) is old]
+            yield edits.Redirect(old, new, spared)
+
+    def note_for_exports(self) -> None:
+        """They go back to the old ops, unless backward needs the new ones."""
+        if not self.links:
+            notes = tracing.notes(self.graph)
+            notes.added = {op.name for new in self.replacements for op in new.ops}
+            notes.replaced = {b.name: a.name for a, b in self._moves() if b.op.name in notes.added}
+
+    def _moves(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        return [move for new in self.replacements for move in new.results + new.running_statistics]
 
 
 def of(graph: Any) -> Fusion | None:
     """None for as long as the graph has none of our ops."""
     if not hasattr(graph, _ATTRIBUTE):
-        if not any(op.type in names.BATCH_NORMS for op in graph.get_operations()):
+        if not tracing.notes(graph).norms:
             return None
         setattr(graph, _ATTRIBUTE, Fusion(graph))
     fusion: Fusion = getattr(graph, _ATTRIBUTE)

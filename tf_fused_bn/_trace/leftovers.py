@@ -6,9 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._trace import notes
+from tf_fused_bn._ops import tracing
 from tf_fused_bn._trace.chain import Chain, label
-from tf_fused_bn._trace.steps import Gate, Refusal
+from tf_fused_bn._trace.steps import Refusal
 
 _VIEWS = ("Identity", "IdentityN", "StopGradient", "Reshape", "ExpandDims", "Squeeze")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -30,7 +30,7 @@ def neighbours(chain: Chain, accounted: Collection[tf.Operation]) -> list[Refusa
     """One for each layer that makes a further pass over a result, unless a pattern gave a reason."""
     explained = {label(refusal.neighbour) for refusal in chain.refusals}
     found: dict[str, Refusal] = {}
-    tensors = [chain.result, *([] if chain.step(Gate) else chain.seconds)]  # Means are small.
+    tensors = [chain.result, *(chain.further_results if chain.pools else [])]  # Means are small.
     for op in (op for value in tensors for op in _readers(value)):
         if op not in accounted and not op.type.startswith(_NO_MERE_PASS):
             reason = f"the op does not fuse {_KINDS.get(op.type, op.type)}"
@@ -53,7 +53,7 @@ def calls_out_of_reach(graph: Any) -> list[tf.Operation]:
 
 def _hides_norms(call: tf.Operation) -> bool:
     inner = _tensorflow.graph_of_function(call.graph, call.get_attr("f").name)
-    if inner is None or notes.of(inner).is_logged:
+    if inner is None or tracing.notes(inner).is_logged:
         return False
     return any(
         _is_stock_norm(op) or op.type in _CALLS and _hides_norms(op)

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
+from tf_fused_bn._ops import tracing
 from tf_fused_bn._trace.chain import Chain
 from tf_fused_bn._trace.scene import Scene
 
@@ -16,12 +17,15 @@ def why_unsafe(chain: Chain, scene: Scene) -> str | None:
     for op in (chain.norm, *step.ops):
         if reason := _why_special(op, chain.norm.device, op in step.overridden):
             return reason
+    captured = set(map(id, chain.norm.graph.internal_captures)) if step.constants else set()
+    if not captured.isdisjoint(map(id, step.constants)):
+        return "one of its constants is a tensor from outside the function, which a tape may watch"
     return why_gradient_is_lost(chain, scene) or _why_read(chain, scene)
 
 
 def why_gradient_is_lost(chain: Chain, scene: Scene) -> str | None:
-    """No gradient reaches what the replacement has no counterpart of, and only some a `second`."""
-    between = *chain.inner_values, *chain.seconds, *chain.constants
+    """No gradient reaches what the replacement has no counterpart of, and only some a further result."""
+    between = *chain.inner_values, *chain.further_results, *chain.constants
     if any(id(value) in scene.protected for value in between):
         return "a tape watches a value in between, or is asked for its gradient"
     if any(id(constant) in scene.recorded for constant in chain.constants):
@@ -42,6 +46,8 @@ def _why_read(chain: Chain, scene: Scene) -> str | None:
 
 def _why_special(op: tf.Operation, device: str, may_override: bool) -> str | None:
     """Why another op cannot simply do this one's work."""
+    if op.name in tracing.notes(op.graph).kept:
+        return "`keep` names it"
     if op.control_inputs or _tensorflow.control_readers(op):
         return f"{op.name} has control dependencies"
     if op.device != device:

@@ -2,13 +2,14 @@
 
 import collections
 import logging
+import re
 from collections.abc import Collection
 from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._ops import operands
-from tf_fused_bn._trace import leftovers, notes
+from tf_fused_bn._ops import operands, tracing
+from tf_fused_bn._trace import leftovers
 from tf_fused_bn._trace.chain import Chain, label
 
 LOG = logging.getLogger("tf_fused_bn")
@@ -30,6 +31,11 @@ def _layer(norm: tf.Operation) -> int:
     return id(value if value.dtype == tf.resource else norm)
 
 
+def _is_first_replicas(op: tf.Operation) -> bool:
+    """A strategy traces the model again for each further replica, in a scope of this name."""
+    return not re.search(r"(^|/)replica_[1-9]\d*(_\d+)?/", op.name)
+
+
 def _summary(name: str, chains: list[Chain], left_stock: int) -> str:
     kind_by_layer = {_layer(chain.norm): _kind(chain) for chain in reversed(chains)}
     kinds = collections.Counter(sorted(kind_by_layer.values()))
@@ -40,19 +46,26 @@ def _summary(name: str, chains: list[Chain], left_stock: int) -> str:
 
 def log(graph: Any, chains: list[Chain], accounted: Collection[tf.Operation]) -> None:
     """`accounted` are the ops that are fused, or belong to backward."""
-    noted = notes.of(graph)
+    noted = tracing.notes(graph)
     noted.is_logged = True
+    if calls := [call for call in leftovers.calls_out_of_reach(graph) if _is_first_replicas(call)]:
+        LOG.warning(
+            "%s: left the norms in %s stock: it is a function that was loaded from a SavedModel, or "
+            "traced before enable(). Build or load the Keras model instead.",
+            graph.name,
+            calls[0].name,
+        )
     if not LOG.isEnabledFor(logging.INFO):
         return
-    lines = (
-        [_summary(graph.name, chains, len(noted.left_stock))] if chains or noted.left_stock else []
-    )
+    chains = [chain for chain in chains if _is_first_replicas(chain.norm)] or chains
+    lines = []
+    if chains or noted.left_stock:
+        lines.append(_summary(graph.name, chains, len(noted.left_stock)))
+    elif noted.other_norms:
+        counts = collections.Counter(noted.other_norms.values()).most_common()
+        kinds = " and ".join(f"{count} {kind}" for kind, count in counts)
+        lines.append(f"{graph.name}: has no batch norm, only {kinds}, so there is nothing to gain.")
     lines += [f"Left {norm} stock: {reason}." for norm, reason in noted.left_stock.items()]
-    lines += [
-        f"{graph.name}: left the norms in {call.name} stock: it is a function that was loaded from "
-        "a SavedModel, or traced before enable(). Build or load the Keras model instead."
-        for call in leftovers.calls_out_of_reach(graph)
-    ]
     lines += [
         f"Left {refusal.neighbour.name} apart from {label(chain.norm)}: {refusal.reason}."
         for chain in chains

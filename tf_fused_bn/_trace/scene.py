@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from tf_fused_bn._ops.target import Target
+
 
 def scalar(value: tf.Tensor) -> float | None:
     known = tf.get_static_value(value) if value.shape.rank == 0 else None
@@ -61,6 +63,7 @@ class Scene:
         returned: The function returns them. That is known only once it is complete.
     """
 
+    target: Target
     protected: frozenset[int] = frozenset()
     recorded: frozenset[int] = frozenset()
     returned: frozenset[int] = frozenset()
@@ -95,6 +98,14 @@ class Scene:
             passed.append(value.op)
             value = inputs[0]
         return value, tuple(passed)
+
+    def unrounded(self, weights: tf.Tensor) -> tuple[tf.Tensor, tuple[tf.Operation, ...]]:
+        """The float32 values behind 16-bit ones, if there are any, and the ops in between."""
+        value, passed = self.behind(weights)
+        cast = value.op
+        if weights.dtype.size == 2 and cast.type == "Cast" and cast.inputs[0].dtype == tf.float32:
+            return cast.inputs[0], (*passed, cast)
+        return weights, ()
 
     def routes(self, start: tf.Tensor) -> Iterator[Route]:
         """To each op that reads the value, and to each that reads it padded."""

@@ -8,11 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._keras import callers, norms
+from tf_fused_bn._keras import norms
 from tf_fused_bn._keras.layer import FusedBatchNormalization
-from tf_fused_bn._ops import enabled, functions, layout, library
+from tf_fused_bn._ops import functions, layout, library, tracing
 from tf_fused_bn._ops.library import BUILD_INFO, raw_ops
-from tf_fused_bn._trace import exports, notes, safety
+from tf_fused_bn._ops.target import Target
+from tf_fused_bn._trace import safety
 
 # Their ops run in this process, which has our kernels.
 _LOCAL_STRATEGIES = (
@@ -55,8 +56,6 @@ def _setting_obstacle() -> str | None:
     """Why no stock batch norm may run our op here."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return "this is a graph of TensorFlow 1"
-    if callers.is_exporting():
-        return "it is being exported"
     strategy = tf.distribute.get_strategy()
     if tf.distribute.has_strategy() and not isinstance(strategy, _LOCAL_STRATEGIES):
         return f"it runs under {type(strategy).__name__}"
@@ -65,10 +64,11 @@ def _setting_obstacle() -> str | None:
 
 def _why_fused_op_wins(x: tf.Tensor, is_training: bool) -> str | None:
     """For a call that stock gives to TensorFlow's own fused batch norm."""
-    if not tf.is_symbolic_tensor(x) or _tensorflow.is_under_xla() or x.dtype != tf.float32:
+    target = Target.current()
+    if not tf.is_symbolic_tensor(x) or target.is_xla or x.dtype != tf.float32:
         return None
-    if tf.config.list_logical_devices("GPU"):
-        mixes = _tensorflow.grappler_mixes_precision()
+    if target.has_gpu:
+        mixes = target.mixes_precision
         return "auto_mixed_precision runs TensorFlow's op in float16" if mixes else None
     if is_training or _tensorflow.is_any_tape_recording() or x.op.type != "Conv2D":
         return None
@@ -76,49 +76,80 @@ def _why_fused_op_wins(x: tf.Tensor, is_training: bool) -> str | None:
 
 
 def _why_xla_wins(x: tf.Tensor, axes: list[int], is_training: bool) -> str | None:
-    if is_training and not enabled.RECOMPUTES.is_set() and layout.lacks_vectors(x, axes):
+    is_for_speed = is_training and not tracing.RECOMPUTES.is_set()
+    if is_for_speed and layout.lacks_vectors(x, axes, Target.current()):
         return "XLA is faster where the channels or the images do not fill whole vectors"
     return None
 
 
 def _note(name: str, reason: str) -> None:
     if tf.inside_function():
-        notes.of(tf.compat.v1.get_default_graph()).left_stock[name] = reason
+        tracing.notes().left_stock[name] = reason
 
 
-def _expect_exports() -> None:
-    if not tf.executing_eagerly():
-        exports.ARE_NEEDED.set()
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
 
 
 @tf.autograph.experimental.do_not_convert
-def call_layer(
-    original: Callable[..., Any], layer: Any, inputs: Any, training: Any = None, mask: Any = None
-) -> Any:
+def call_layer(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Our own layer comes here only when it wants the stock arithmetic.
-    if isinstance(layer, FusedBatchNormalization):
-        return original(layer, inputs, training=training, mask=mask)
-    if not norms.runs_on_tensorflow(layer):
-        warnings.warn(
-            "tf_fused_bn needs TensorFlow as Keras' back end, so batch norms stay stock.",
-            stacklevel=1,
-        )
-        return original(layer, inputs, training=training, mask=mask)
+    if tracing.fuses() and not isinstance(layer, FusedBatchNormalization):
+        with safety.net(f"Left {layer.name} stock"):
+            if reason := _keras_obstacle(layer):
+                _warn_once(f"tf_fused_bn leaves BatchNormalization stock: {reason}.")
+                _note(layer.name, reason)
+            elif (y := _call_our_op(original, layer, *args, **kwargs)) is not None:
+                return y
+    return original(layer, *args, **kwargs)
 
-    with safety.net(f"Left {layer.name} stock"):
-        mode = norms.resolve_training(layer, training)
-        reason = _layer_obstacle(original, layer, inputs, mode, mask)
-        if not reason:
-            _expect_exports()
-            return norms.in_mode(
-                mode, lambda known: norms.normalize(layer, inputs, None, known, mask, None)
-            )
+
+def _keras_obstacle(layer: Any) -> str | None:
+    if not norms.runs_on_tensorflow(layer):
+        return "it needs TensorFlow as Keras' back end"
+    if name := norms.unknown_argument(layer):
+        return f"this Keras gives it the argument {name!r}, which needs a newer tf_fused_bn"
+    return None
+
+
+def _call_our_op(
+    original: Callable[..., Any], layer: Any, inputs: Any, training: Any = None, mask: Any = None
+) -> tf.Tensor | None:
+    mode = norms.resolve_training(layer, training)
+    if reason := _layer_obstacle(original, layer, inputs, mode, mask):
         _note(layer.name, reason)
-    return original(layer, inputs, training=training, mask=mask)
+        return None
+    return norms.in_mode(
+        mode, lambda known: norms.normalize(layer, inputs, None, known, mask, None)
+    )
+
+
+def call_other_norm(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Only for the log."""
+    if tracing.fuses() and tf.inside_function():
+        tracing.notes().other_norms[id(layer)] = original.__qualname__.partition(".")[0]
+    return original(layer, *args, **kwargs)
+
+
+def call_kept(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Around every layer. One that `fuse` keeps runs stock, and the pass leaves its ops alone."""
+    scope = tracing.SCOPE.get()
+    if scope is None or not scope.fuses or id(layer) not in scope.kept:
+        return original(layer, *args, **kwargs)
+    with tracing.inside(tracing.Scope(False)):
+        if not tf.inside_function():
+            return original(layer, *args, **kwargs)
+        with _tensorflow.added_ops(tf.compat.v1.get_default_graph()) as ops:
+            result = original(layer, *args, **kwargs)
+    tracing.notes().kept.update(op.name for op in ops)
+    if norms.is_stock_norm(layer):
+        _note(layer.name, "`keep` names it")
+    return result
 
 
 def _layer_obstacle(call: Any, layer: Any, x: Any, mode: Any, mask: Any) -> str | None:
-    if not norms.is_keras_own(call):
+    if not norms.is_stock_code(call):
         return "another library has replaced its call"
     if helper := norms.overridden_helper(layer):
         return f"it overrides {helper}"
@@ -131,6 +162,7 @@ def _layer_obstacle(call: Any, layer: Any, x: Any, mode: Any, mask: Any) -> str 
 @tf.autograph.experimental.do_not_convert
 def call_function(
     original: Callable[..., Any],
+    /,
     x: tf.Tensor,
     scale: tf.Tensor,
     offset: tf.Tensor,
@@ -139,6 +171,8 @@ def call_function(
     **given: Any,
 ) -> Any:
     """In place of the raw op behind tf.compat.v1.nn.fused_batch_norm, which reads three results."""
+    if not tracing.fuses():
+        return original(x, scale, offset, mean, variance, **given)
     settings = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
     with safety.net(f"Left {settings['name']} stock"):
         reason = _setting_obstacle() or _function_obstacle(x, settings)
@@ -152,10 +186,14 @@ def call_function(
 
 
 def _function_obstacle(x: tf.Tensor, settings: dict[str, Any]) -> str | None:
+    if unknown := settings.keys() - _DEFAULTS.keys():
+        reason = f"it has the argument {min(unknown)!r}, which needs a newer tf_fused_bn"
+        _warn_once(f"tf_fused_bn leaves tf.compat.v1.nn.fused_batch_norm stock: {reason}.")
+        return reason
     if x.dtype == tf.float64 or x.shape.rank != _RANKS.get(settings["data_format"]):
         return "its input's dtype or rank is not one that both ops take"
     is_first = settings["data_format"].startswith("NC")
-    if is_first and x.shape[0] == 1 and _tensorflow.is_under_xla():  # tf_keras' LayerNormalization.
+    if is_first and x.shape[0] == 1 and Target.current().is_xla:  # tf_keras' LayerNormalization.
         return "each channel is one row, which XLA normalizes in one pass with its neighbours"
     axes, is_training = [1 if is_first else -1], settings["is_training"]
     return _why_fused_op_wins(x, is_training) or _why_xla_wins(x, axes, is_training)
@@ -171,7 +209,6 @@ def _normalize(
         data_format=settings["data_format"],
         replaces_stock=True,
     )
-    _expect_exports()
     # TensorFlow's op gives no gradient for the statistics.
     mean, variance = tf.stop_gradient(mean), tf.stop_gradient(variance)
     with tf.name_scope(settings["name"]):

@@ -1,42 +1,137 @@
 """`enable` and `disable`, and the list of all that they replace."""
 
+import contextlib
 import functools
-import importlib.util
-import inspect
-import sys
-import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import wrapt
 
-from tf_fused_bn import _tensorflow
-from tf_fused_bn._keras import norms
-from tf_fused_bn._ops.enabled import IS_ON, RECOMPUTES
+from tf_fused_bn import _keras, _tensorflow
+from tf_fused_bn._keras import compiled, loop, norms
+from tf_fused_bn._ops import tracing
+from tf_fused_bn._ops.tracing import IS_ENABLED, RECOMPUTES
+from tf_fused_bn._patches import LOCK, Part
 from tf_fused_bn._trace import exports, hooks, skips, stock
 
-# Each replacement takes the original function, and then its arguments.
-_REPLACEMENTS: list[tuple[_tensorflow.Place, Callable[..., Any]]] = [
-    (_tensorflow.FUSED_BATCH_NORM, stock.call_function),
-    (_tensorflow.TRACE_FUNCTION, hooks.trace_function),
-    (_tensorflow.TRACE_CACHE_KEY, hooks.trace_cache_key),
-    (_tensorflow.TAPE_GRADIENT, hooks.tape_gradient),
-    (_tensorflow.TAPE_WATCH, hooks.tape_watch),
+# Each model from `fuse`, and whether it keeps any layers.
+_fused_models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+_open_traces: list[object] = []
+
+
+@contextlib.contextmanager
+def _open_trace() -> Iterator[None]:
+    """The pass sees a trace to its end, even past `disable`."""
+    _open_traces.append(token := object())
+    try:
+        yield
+    finally:
+        _open_traces.remove(token)
+        if not (_open_traces or IS_ENABLED.is_set() or _fused_models):
+            _update()
+
+
+def _trace_function(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _open_trace():
+        return hooks.trace_function(original, *args, **kwargs)
+
+
+def _make_function(kind: str, original: Any, model: Any, /, force: bool = False) -> Any:
+    return compiled.make_under(("enabled", RECOMPUTES.is_set()), original, model, kind, force)
+
+
+_PASS = Part(
+    "all batch norms",
+    {
+        _tensorflow.TRACE_FUNCTION: _trace_function,
+        _tensorflow.TRACE_CACHE_KEY: hooks.trace_cache_key,
+        _tensorflow.TAPE_GRADIENT: hooks.tape_gradient,
+        _tensorflow.TAPE_WATCH: hooks.tape_watch,
+    },
+)
+# These stay, once one of our ops has been used.
+_EXITS = Part(
+    "all batch norms",
+    {
+        _tensorflow.SAVE_GRAPH: exports.save,
+        _tensorflow.FREEZE_GRAPH: exports.freeze,
+        _tensorflow.DATASET_FUNCTION: exports.wrap_for_dataset,
+        _tensorflow.DATASET_LOOP: exports.loop_over_dataset,
+        _tensorflow.LITERT_FROM_KERAS: exports.convert,
+        _tensorflow.LITERT_FROM_FUNCTIONS: exports.convert,
+    },
+)
+_OPENVINO = Part("exports to OpenVINO", {_keras.OPENVINO_FUNCTION: exports.freeze_for_openvino})
+_NORMS = [
+    Part("tf.compat.v1.nn.fused_batch_norm", {_tensorflow.FUSED_BATCH_NORM: stock.call_function}),
+    # Another library's patch may call ours, which can fuse only from beneath it.
+    *(Part("BatchNormalization", {call: stock.call_layer}, True) for call in norms.STOCK_CALLS),
+    *(
+        Part(name, {f"{package}:layers.{name}.call": stock.call_other_norm})
+        for package in _keras.PACKAGES
+        for name in ("GroupNormalization", "LayerNormalization")
+    ),
 ]
-# And in each Keras, once it is imported, BatchNormalization.call becomes stock.call_layer.
+_MODELS = [
+    Part(
+        "what Keras has traced already",
+        {
+            f"{package}:Model.make_{kind}_function": functools.partial(_make_function, kind)
+            for kind in compiled.KINDS
+        },
+    )
+    for package in _keras.PACKAGES
+]
+LOOP = Part("the loop of `fit`", loop.REPLACEMENTS)
+_KEPT_LAYERS = [
+    Part("only the batch norms in `keep`", {f"{package}:layers.Layer.__call__": stock.call_kept})
+    for package in _keras.PACKAGES
+]
 
-# These outlast `disable`, once there is a graph that needs them.
-_EXITS: dict[_tensorflow.Place, Callable[..., Any]] = {
-    _tensorflow.SAVE_GRAPH: exports.save,
-    _tensorflow.FREEZE_GRAPH: exports.freeze,
-    _tensorflow.DATASET_FUNCTION: exports.wrap_for_dataset,
-}
 
-_lock = threading.RLock()
-_installed: dict[_tensorflow.Place, Any] = {}
-_awaited: set[str] = set()
+def _update() -> None:
+    """Installs what is needed now, and removes the rest."""
+    with LOCK:
+        is_wanted = bool(IS_ENABLED.is_set() or _fused_models)
+        # Without either, a gradient could be lost, or our op could reach a user's export.
+        works = is_wanted and _PASS.is_available() and _EXITS.is_available()
+        _PASS.switch(works or bool(_open_traces))
+        for part in _NORMS:
+            part.switch(works)
+        for part in _MODELS:
+            part.switch(works and IS_ENABLED.is_set())
+        LOOP.switch(works and IS_ENABLED.is_set() and "loop" not in skips.skipped())
+        for part in _KEPT_LAYERS:
+            part.switch(works and any(_fused_models.values()))
+    if works:
+        tracing.note_use()
+
+
+def _expect_exports() -> None:
+    _EXITS.switch(True)
+    _OPENVINO.switch(True)
+
+
+tracing.AT_FIRST_USE.append(_expect_exports)
+
+
+def _adopt_open_trace() -> None:
+    """For one that began before the hooks were there."""
+    if _tensorflow.has_automatic_dependencies() and not _open_traces:
+        graph, stack = tf.compat.v1.get_default_graph(), contextlib.ExitStack()
+        stack.enter_context(_open_trace())
+        stack.callback(hooks.complete, graph)
+        _tensorflow.when_trace_ends(stack.close)
+
+
+def hold_for(model: Any, keeps_layers: bool) -> None:
+    """Has the hooks in place for as long as a model from `fuse` lives."""
+    skips.skipped()
+    _fused_models[model] = keeps_layers
+    _update()
+    _adopt_open_trace()
 
 
 class _Enabled:
@@ -44,7 +139,7 @@ class _Enabled:
 
     def __init__(self, recompute: bool) -> None:
         self._recompute = recompute
-        self._was_on, self._recomputed = IS_ON.is_set(), RECOMPUTES.is_set()
+        self._was_on, self._recomputed = IS_ENABLED.is_set(), RECOMPUTES.is_set()
 
     def __enter__(self) -> None:
         enable(recompute=self._recompute)
@@ -60,8 +155,8 @@ class _Enabled:
 def enable(*, recompute: bool = False) -> _Enabled:
     """From here on, in this process, stock batch norms run our op, fused with their neighbours.
 
-    No model changes, and functions that were traced earlier stay as they were. Each call sets
-    `recompute` anew, and `with enable():` restores the earlier state on leaving. The logger
+    No model changes. Keras traces its own functions again, and yours stay as they were. Each call
+    sets `recompute` anew, and `with enable():` restores the earlier state on leaving. The logger
     "tf_fused_bn" says what was fused in each traced function.
 
     Args:
@@ -75,20 +170,12 @@ def enable(*, recompute: bool = False) -> _Enabled:
     if not isinstance(recompute, bool | np.bool_):
         raise TypeError(f"recompute is {recompute!r}: it must be True or False.")
     skips.skipped()  # A misspelled name is an error here, and not in some later trace.
-    with _lock:
-        restorer, was_on = _Enabled(recompute), IS_ON.is_set()
-        IS_ON.set()
+    with LOCK:
+        restorer = _Enabled(recompute)
+        IS_ENABLED.set()
         (RECOMPUTES.set if recompute else RECOMPUTES.clear)()
-        for place, replacement in (*_REPLACEMENTS, *_EXITS.items()):
-            _install(place, replacement)
-        for name in norms.STOCK_MODULES:
-            if name in sys.modules:
-                _install_in_keras(sys.modules[name])
-            elif name not in _awaited and importlib.util.find_spec(name.partition(".")[0]):
-                _awaited.add(name)
-                wrapt.register_post_import_hook(_install_in_keras, name)
-    if not was_on:
-        hooks.adopt_open_trace()
+        _update()
+    _adopt_open_trace()
     return restorer
 
 
@@ -100,42 +187,7 @@ def disable() -> None:
         tf_fused_bn.disable()
         model.compile("adam", "mse")  # So that it is traced again, with stock batch norms.
     """
-    with _lock:
-        IS_ON.clear()
+    with LOCK:
+        IS_ENABLED.clear()
         RECOMPUTES.clear()
-        for place, installed in list(_installed.items()):
-            # One that another library has wrapped since must stay, and now only passes calls on.
-            if getattr(*place) is installed and not _outlasts(place):
-                setattr(*place, installed.__wrapped__)
-                del _installed[place]
-
-
-def _outlasts(place: _tensorflow.Place) -> bool:
-    return place in _EXITS and exports.ARE_NEEDED.is_set()
-
-
-def _install_in_keras(module: Any) -> None:
-    with _lock:
-        cls: Any = norms.stock_class(module)
-        # Another library's patch may call ours, which can fuse only from beneath it.
-        may_be_wrapped = (cls, "call") in _installed and not norms.is_keras_own(cls.call)
-        if IS_ON.is_set() and not may_be_wrapped:
-            _install((cls, "call"), stock.call_layer)
-
-
-def _install(place: _tensorflow.Place, replacement: Callable[..., Any]) -> None:
-    original = getattr(*place)
-    if original is _installed.get(place):
-        return
-
-    @functools.wraps(original)
-    def installed(*args: Any, **kwargs: Any) -> Any:
-        # Others' patches may hold on to an earlier one of ours. Only the latest acts.
-        if _installed.get(place) is installed and (IS_ON.is_set() or _outlasts(place)):
-            return replacement(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    # tf_keras reads a layer's arguments from it, and does not look through wrappers.
-    vars(installed)["__signature__"] = inspect.signature(original)
-    _installed[place] = _tensorflow.never_converted(installed)
-    setattr(*place, installed)
+        _update()

@@ -9,8 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import names, operands
-from tf_fused_bn._trace import notes, proofs
+from tf_fused_bn._ops import names, operands, tracing
+from tf_fused_bn._ops.target import Target
+from tf_fused_bn._trace import proofs
 from tf_fused_bn._trace.builder import Replacement
 from tf_fused_bn._trace.chain import Chain
 from tf_fused_bn._trace.fusion import Fusion
@@ -24,7 +25,8 @@ def prepare(fusion: Fusion, tape: Any, sources: Sequence[Any]) -> None:
     fusion.asked |= {id(source) for source in sources if tf.is_symbolic_tensor(source)}
     # A tape that records this gradient may later ask for that of any value in between.
     is_final = not _tensorflow.is_any_tape_recording()
-    scene = Scene(fusion.protected, _recorded(fusion.graph, tape) if is_final else frozenset())
+    recorded = _recorded(fusion.graph, tape) if is_final else frozenset()
+    scene = Scene(Target.current(), fusion.protected, recorded)
     if is_final:
         fusion.match(scene, lambda op: id(op.outputs[0]) in scene.recorded)
 
@@ -36,7 +38,7 @@ def prepare(fusion: Fusion, tape: Any, sources: Sequence[Any]) -> None:
                     _link(replacement)
                     fusion.links.add(link)
             elif link in fusion.links:  # By an earlier call on a persistent tape.
-                for value in (chain.result, *chain.seconds):
+                for value in (chain.result, *chain.further_results):
                     _record(value.op)
                 fusion.links.remove(link)
 
@@ -52,7 +54,7 @@ def _recorded(graph: Any, tape: Any) -> frozenset[int]:
 
 def _is_recorded_whole(chain: Chain, scene: Scene) -> bool:
     """The tape may have started late, or have been stopped for some of the ops."""
-    if id(chain.result) in notes.of(chain.norm.graph).watched:
+    if id(chain.result) in tracing.notes(chain.norm.graph).watched:
         return False  # Then it counts as recorded, whether its op is or not.
     return id(chain.result) in scene.recorded and all(
         id(op.outputs[0]) in scene.recorded or scene.recorded.isdisjoint(map(id, op.inputs))
@@ -64,9 +66,7 @@ def _is_recorded_whole(chain: Chain, scene: Scene) -> bool:
 def _record(op: tf.Operation) -> None:
     outputs = op.outputs
     if op.type in names.BATCH_NORMS:
-        outputs = [
-            v for name, v in operands.by_output(op, outputs).items() if name not in _STATISTICS
-        ]
+        outputs = [v for name, v in operands.outputs(op).items() if name not in _STATISTICS]
     _tensorflow.record_op(op, outputs)
 
 

@@ -97,13 +97,13 @@ class ItemArithmetic {
 
   // Turns what came before the activation into dy times its slope. Dy is Item or Values.
   template <class Activation, class Dy>
-  static FBN_DEVICE void Gate(Activation activation, const Dy& dy, Values& g) {
+  static FBN_DEVICE void ApplySlope(Activation activation, const Dy& dy, Values& g) {
     FBN_UNROLLED(i, kVector) g[i] = Gradient(activation, g[i], dy[i]);
   }
 
   template <class Dy>
-  static FBN_DEVICE void Gate(AnyActivation any, const Dy& dy, Values& g) {
-    WithActivation<T>(ActivationOf(any.p), [&](auto activation) { Gate(activation, dy, g); });
+  static FBN_DEVICE void ApplySlope(AnyActivation any, const Dy& dy, Values& g) {
+    WithActivation<T>(ActivationOf(any.p), [&](auto activation) { ApplySlope(activation, dy, g); });
   }
 
   static FBN_DEVICE void GateByMask(unsigned positive, const Item& dy, Values& g) {

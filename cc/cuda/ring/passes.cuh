@@ -97,10 +97,10 @@ struct RingBackward {
     return {p, args, channel};
   }
 
-  // Calls pass(activation, gate), where gate(k, entry, centered, g) computes the last two.
+  // Calls pass(activation, gate), where apply_slope(k, entry, centered, g) computes the last two.
   template <class Pass>
-  static FBN_DEVICE void WithGate(const Problem& p, const Math& math, const Tile& tile,
-                                  const Pass& pass) {
+  static FBN_DEVICE void WithSlope(const Problem& p, const Math& math, const Tile& tile,
+                                   const Pass& pass) {
     const auto run = [&](auto activation) {
       pass(activation, [&](int k, const typename Items::Entry& entry, Values& centered, Values& g) {
         math.Center(entry.items[kX], centered);
@@ -111,7 +111,7 @@ struct RingBackward {
         } else {
           math.BeforeActivation(centered, false, {}, g);
         }
-        Math::Gate(activation, entry.items[kDy], g);
+        Math::ApplySlope(activation, entry.items[kDy], g);
       });
     };
     if constexpr (kExtra == RingExtra::kMask) {
@@ -128,10 +128,10 @@ struct RingBackward {
                              const SliceCoefficients<Real>& slice, Items& ring, Sums& sums) {
     const Math math(tile, slice);
     do {
-      WithGate(p, math, tile, [&](auto /*activation*/, const auto& gate) {
+      WithSlope(p, math, tile, [&](auto /*activation*/, const auto& apply_slope) {
         ring.FirstPass(sums.due(), [&](int k, const auto& entry) {
           Values centered, g;
-          gate(k, entry, centered, g);
+          apply_slope(k, entry, centered, g);
           sums.Add(g, centered);
         });
       });
@@ -142,10 +142,10 @@ struct RingBackward {
   static FBN_DEVICE void Write(const Problem& p, const Args& args, const Tiling& /*t*/,
                                const Tile& tile, const Math& math, Items& ring) {
     using T = typename Tile::T;
-    WithGate(p, math, tile, [&](auto activation, const auto& gate) {
+    WithSlope(p, math, tile, [&](auto activation, const auto& apply_slope) {
       ring.SecondPass([&](int k, const auto& entry, const Item& /*side*/) {
         Values centered, g, dx;
-        gate(k, entry, centered, g);
+        apply_slope(k, entry, centered, g);
         math.InputGradient(true, centered, g, dx);
         StoreEvictFirst(tile.Has(k), static_cast<T*>(args.dx) + tile.Index(k), Item::Round(dx));
         if (kExtra != RingExtra::kNothing || std::is_same_v<decltype(activation), Identity>)

@@ -37,14 +37,14 @@ struct BackwardItem {
   }
 
   template <class Input>
-  FBN_DEVICE void Gate(const Problem& p, const BackwardArgs& args, const Input& input,
-                       const Math& math, int64_t mask_bit, typename Math::Values& centered,
-                       typename Math::Values& g) const {
+  FBN_DEVICE void ApplySlope(const Problem& p, const BackwardArgs& args, const Input& input,
+                             const Math& math, int64_t mask_bit, typename Math::Values& centered,
+                             typename Math::Values& g) const {
     math.Center(input.Value(x), centered);
     if (KeepsMask(p)) return Math::GateByMask(mask >> (mask_bit & 7), dy, g);
     math.BeforeActivation(centered, RereadsSideInput(p), side, g);
     if (GatesByResult(p, args)) Math::Unpack(x, g);
-    Math::Gate(Input::After(p), dy, g);
+    Math::ApplySlope(Input::After(p), dy, g);
     if (DropsPadding(p)) FBN_UNROLLED(i, Tile::kVector) g[i] = side[i] == kNoTap ? 0 : g[i];
   }
 
@@ -79,7 +79,7 @@ FBN_DEVICE Partial SumPart(const Problem& p, const Args& args, const Tiling& t, 
         StepsIn(t, part), [&](int k) { return BackwardItem<Tile>::Load(p, args, tile, k); },
         [&] { return LoadArithmetic<Tile, Args, typename Math::Real>(p, args, t, tile, nullptr); },
         [&](int k, const BackwardItem<Tile>& item, const Math& math) {
-          item.Gate(p, args, input, math, tile.MaskBit(k), v, u);
+          item.ApplySlope(p, args, input, math, tile.MaskBit(k), v, u);
           add(k, v);
         });
   } else {
@@ -136,7 +136,7 @@ FBN_DEVICE void WritePart(const Problem& p, const BackwardArgs& args, const Tili
       [&](int k, const BackwardItem<Tile>& item, const Math& math) {
         if (!tile.Has(k)) return;
         typename Math::Values centered, g, dx;
-        item.Gate(p, args, input, math, tile.MaskBit(k), centered, g);
+        item.ApplySlope(p, args, input, math, tile.MaskBit(k), centered, g);
         math.InputGradient(p.training, centered, g, dx);
         input.PassBack(item.x, dx);
         StoreBlendedItem<Item>(dx, args.data_blend, blends, args.dx, tile.Index(k));

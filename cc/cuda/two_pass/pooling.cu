@@ -205,7 +205,7 @@ FBN_DEVICE void Unpool(const Problem& p, const BackwardArgs& args, const Images&
       }
       math.Center(input.Value(x[n]), centered);
       math.BeforeActivation(centered, false, {}, g);
-      Math::Gate(activation, arrived, g);
+      Math::ApplySlope(activation, arrived, g);
       math.InputGradient(p.training, centered, g, dx);
       input.PassBack(x[n], dx);
       Item::Round(dx).Store(args.dx, rows.Index(pixel(n).row));

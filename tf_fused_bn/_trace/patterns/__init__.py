@@ -1,6 +1,7 @@
 """The patterns. Each looks at a chain's neighbours, changes nothing, and returns its offers.
 
 An offer is a step or a refusal, and the best comes first. The pass takes the first step that is safe.
+A step says how the replacement does its work, so a neighbour's whole story is in its pattern's file.
 """
 
 from collections.abc import Callable, Iterable

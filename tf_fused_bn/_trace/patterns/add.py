@@ -6,11 +6,19 @@ import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import broadcasting
+from tf_fused_bn._ops.operands import Op
 from tf_fused_bn._trace import steps
 from tf_fused_bn._trace.chain import Chain
 from tf_fused_bn._trace.scene import Scene
 
 ADDITIONS = ("AddV2", "Add", "AddN")
+
+
+class BroadcastingAdd(steps.Step):
+    """Its operands' sizes may turn out to differ when it runs."""
+
+    def around(self, op: Op) -> Op:
+        return broadcasting.broadcasting(op)
 
 
 def before_activation(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
@@ -39,12 +47,11 @@ def _match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
         if reason := _why_not(chain, side, is_sure):
             yield steps.Refusal(add, reason)
             continue
-        yield steps.Add(
+        yield (steps.Step if is_sure else BroadcastingAdd)(
+            word="add",
             ops=(*passed, add),
             result=add.outputs[0],
-            side=side,
-            is_after_activation=chain.activates,
-            may_broadcast=not is_sure,
+            arguments={"side_input": [side], "add_after_activation": chain.activates},
         )
 
 

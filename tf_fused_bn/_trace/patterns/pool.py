@@ -1,8 +1,9 @@
 """norm, activation, optional zero padding and max pool: the large activation is never written."""
 
-import dataclasses
 import os
 from collections.abc import Iterator
+
+import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._trace import steps
@@ -11,6 +12,16 @@ from tf_fused_bn._trace.scene import Route, Scene
 
 _WINDOWS = ([1, 2, 2, 1], [1, 3, 3, 1])
 _MOST_ZEROS = 2
+
+
+class PoolBesideSkip(steps.Step):
+    """The op also gives the value before the pool, and takes that value's gradient."""
+
+    def as_further_result(self, given: tf.Tensor) -> tf.Tensor:
+        # When Grappler fuses a stock norm with an add, it takes a node's first output for any other.
+        apart = tf.identity(given)
+        _tensorflow.hide_from_grappler(apart.op)
+        return apart
 
 
 def match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
@@ -23,12 +34,14 @@ def match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
         if reason := _why_op_cannot(chain, route) or _why_not_under_xla(chain, scene):
             yield steps.Refusal(pool, reason)
             continue
-        yield steps.Pool(
+        # Top, bottom, left and right. None of them means SAME.
+        zeros = route.zeros or ([] if pool.get_attr("padding") == b"SAME" else [0] * 4)
+        yield steps.Step(
+            word="pool",
             ops=route.ops,
             result=pool.outputs[0],
             constants=route.constants,
-            window=pool.get_attr("ksize")[1],
-            zeros=route.zeros or ([] if pool.get_attr("padding") == b"SAME" else [0] * 4),
+            arguments={"pool_window": pool.get_attr("ksize")[1], "pool_padding": zeros},
         )
 
 
@@ -37,11 +50,12 @@ def beside_skip(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
     value, _ = scene.ahead(chain.result)
     if len(scene.readers(value)) + (id(value) in scene.returned) < 2:
         return
-    if chain.why_basic or not scene.may_differentiate(chain.norm):
+    if chain.why_not_private or not scene.may_differentiate(chain.norm):
         return
     for offer in match(chain, scene):
-        if isinstance(offer, steps.Pool):
-            yield dataclasses.replace(offer, second=value, word="pool beside a skip")
+        if isinstance(offer, steps.Step):
+            own = {"word": "pool beside a skip", "name": "skip", "further_result": value}
+            yield PoolBesideSkip(**vars(offer) | own)
 
 
 def _why_op_cannot(chain: Chain, route: Route) -> str | None:
@@ -65,7 +79,7 @@ def _why_op_cannot(chain: Chain, route: Route) -> str | None:
 
 
 def _why_not_under_xla(chain: Chain, scene: Scene) -> str | None:
-    if not _tensorflow.is_under_xla():
+    if not scene.target.is_xla:
         return None
     if not scene.may_differentiate(chain.norm):
         return "in inference, XLA fuses it itself"

@@ -1,10 +1,13 @@
 """A frozen norm needs no dscale. So where y tells the activation's slope, it need not keep x."""
 
+from collections.abc import Iterator
+
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import library, names, operands
 from tf_fused_bn._ops.library import raw_ops
+from tf_fused_bn._trace.edits import Edit, Redirect
 from tf_fused_bn._trace.whole_graph.traced import Traced
 
 # The op takes only a ReLU's slope from y. Stock takes these from it too, so we use its ops.
@@ -14,14 +17,14 @@ _STOCK_GRADIENTS = {
 }
 
 
-def slope_from_y(traced: Traced) -> None:
+def slope_from_y(traced: Traced) -> Iterator[Edit]:
     for forward in filter(_suits_stock_gradient, traced.ops(names.FORWARD)):
-        reserve = operands.by_output(forward, forward.outputs)["reserve"]
+        reserve = operands.outputs(forward)["reserve"]
         ops = [op for op in reserve.consumers() if op.type in (names.BACKWARD, names.GRADIENT_SUMS)]
-        if any(operands.by_output(op, op.outputs)["dscale"].consumers() for op in ops):
+        if any(operands.outputs(op)["dscale"].consumers() for op in ops):
             continue
         for op in ops:
-            _take_activation_out(op, forward)
+            yield from _take_activation_out(op, forward)
 
 
 def _suits_stock_gradient(forward: tf.Operation) -> bool:
@@ -31,7 +34,7 @@ def _suits_stock_gradient(forward: tf.Operation) -> bool:
     return given["activation"] in _STOCK_GRADIENTS and ends_in_activation and is_frozen_stock
 
 
-def _take_activation_out(op: tf.Operation, forward: tf.Operation) -> None:
+def _take_activation_out(op: tf.Operation, forward: tf.Operation) -> Iterator[Edit]:
     inputs, attributes = operands.inputs(op), operands.attributes(op)
     with _tensorflow.beside(op):
         g = _STOCK_GRADIENTS[attributes["activation"]](inputs["dy"], forward.outputs[0])
@@ -44,18 +47,19 @@ def _take_activation_out(op: tf.Operation, forward: tf.Operation) -> None:
         else:
             sums = raw_ops.fused_batch_norm_ex_gradient_sums(**inputs, **attributes)
             found = {"doffset": sums.doffset}
-    old = operands.by_output(op, op.outputs)
+    old = operands.outputs(op)
     for name, new in found.items():
-        _tensorflow.redirect(old[name], new)
+        if old[name].consumers():
+            yield Redirect(old[name], new)
 
 
-def sum_from_y(traced: Traced) -> None:
+def sum_from_y(traced: Traced) -> Iterator[Edit]:
     """For the gradient of a bias before the norm, which follows from doffset."""
     returned = set(map(id, traced.graph.outputs))
     for op in traced.ops(names.GRADIENT_SUMS):
         if op.get_attr("is_training"):
             continue
-        inputs, results = operands.inputs(op), operands.by_output(op, op.outputs)
+        inputs, results = operands.inputs(op), operands.outputs(op)
         doffset, forward = results.pop("doffset"), inputs["reserve"].op
         if forward.type != names.FORWARD or not returned.isdisjoint(map(id, op.outputs)):
             continue
@@ -73,4 +77,4 @@ def sum_from_y(traced: Traced) -> None:
             inputs |= {"x": y, "side_input": []}
             attributes |= {"epsilon": 0, "float64_bits": [], "add_after_activation": False}
             sums = raw_ops.fused_batch_norm_ex_gradient_sums(**inputs, **attributes)
-        _tensorflow.redirect(doffset, sums.doffset)
+        yield Redirect(doffset, sums.doffset)

@@ -4,10 +4,12 @@ On a GPU without XLA, it moves float32 convolutions to channels first. It cannot
 does not know, and cuDNN transposes them back. So the ops next to ours are hidden from it.
 """
 
+from collections.abc import Iterator
+
 import tensorflow as tf
 
-from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import names
+from tf_fused_bn._ops import names, operands
+from tf_fused_bn._trace.edits import Edit, HideFromGrappler
 from tf_fused_bn._trace.whole_graph.traced import Traced
 
 _PASS_ON = ("Identity", "IdentityN", "Pad", "AddN", "AddV2", "ConcatV2")
@@ -23,12 +25,14 @@ def _neighbours(op: tf.Operation) -> list[tf.Operation]:
     return [value.op for value in op.inputs if _is_image(value)] + readers
 
 
-def keep_channels_last(traced: Traced) -> None:
-    if _tensorflow.is_under_xla() or not tf.config.list_logical_devices("GPU"):
+def keep_channels_last(traced: Traced) -> Iterator[Edit]:
+    if traced.target.is_xla or not traced.target.has_gpu:
         return
-    if _tensorflow.grappler_mixes_precision():
+    if traced.target.mixes_precision:
         return  # It must see the convolutions to make them float16, which it then leaves in place.
-    ours = traced.ops(*names.GIVE_Y, *names.GIVE_DX)
+    ours = [
+        op for op in traced.ops(*names.BATCH_NORMS) if operands.gives_y(op) or operands.gives_dx(op)
+    ]
     waiting = [op for op in ours if op.outputs[0].dtype != tf.float16]
     seen = set(waiting)
     while waiting:
@@ -40,4 +44,4 @@ def keep_channels_last(traced: Traced) -> None:
                 waiting.append(op)
             elif "data_format" in (attributes := op.node_def.attr):
                 if attributes["data_format"].s in _CHANNELS_LAST:
-                    _tensorflow.hide_from_grappler(op)
+                    yield HideFromGrappler(op)

@@ -1,47 +1,46 @@
-"""Under XLA, holds the small work on gradients and statistics back until backward is over.
+"""Under XLA, holds the small work on gradients back until backward is over.
 
 XLA launches a run of five or more small kernels as one. It would put each loss-scale check and each
 update right behind its operand, where our op leaves runs that are shorter than that. A CPU that
 launches each alone then falls behind the GPU.
 """
 
-import math
+from collections.abc import Iterator
 
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import names, operands
+from tf_fused_bn._ops.target import Target
+from tf_fused_bn._trace.edits import Edit, Replace
 from tf_fused_bn._trace.whole_graph.traced import Traced, ancestors
 
 _BRANCHES = ("If", "StatelessIf")
 _MOST_BYTES = 2**20  # A larger update takes about as long as its launch.
-_TYPICAL_SIZE = 32  # Of an unknown batch, height or width.
 
 
-def gather(traced: Traced) -> None:
-    if not _tensorflow.is_under_xla() or not traced.gradients:
+def gather(traced: Traced) -> Iterator[Edit]:
+    target = traced.target
+    if not target.is_xla:
         return
-    norms = [op for op in traced.ops(*names.NORMS, names.BLOCK) if op.get_attr("is_training")]
+    norms = [op for op in traced.ops(*names.BATCH_NORMS) if operands.gives_y(op)]
     # Backward frees a norm's input for each layer's gradients that it keeps.
-    limit = min([_MOST_BYTES, *(_bytes(op.inputs[0]) for op in norms)])
-    groups = [
-        [_origin(g) for g in gradients if tf.is_symbolic_tensor(g) and _may_wait(g, limit)]
-        for gradients in traced.gradients
-    ]
-    groups[-1] += _means_that_get_a_bias(norms)
-    for values in groups:
-        _hold_back([value for value in values if value.op.type != "Const"])
+    inputs = [op.inputs[0] for op in norms if op.get_attr("is_training")]
+    limit = min([_MOST_BYTES, *(_bytes(x, target) for x in inputs)])
+    for gradients in traced.gradients:
+        small = [g for g in gradients if tf.is_symbolic_tensor(g) and _may_wait(g, limit, target)]
+        yield from _hold_back([value for value in map(_origin, small) if value.op.type != "Const"])
 
 
-def _bytes(value: tf.Tensor) -> int:
-    sizes = value.shape.as_list() if value.shape.rank else []
-    return int(value.dtype.size * math.prod(size or _TYPICAL_SIZE for size in sizes))
+def _bytes(value: tf.Tensor, target: Target) -> int:
+    return int(value.dtype.size * target.elements(value.shape))
 
 
-def _may_wait(gradient: tf.Tensor, limit: int) -> bool:
+def _may_wait(gradient: tf.Tensor, limit: int, target: Target) -> bool:
     """What a branch takes, as loss scaling's does, is kept until then anyway."""
     is_kept = any(op.type in _BRANCHES for op in gradient.consumers())
-    return bool(gradient.shape.is_fully_defined()) and (is_kept or _bytes(gradient) <= limit)
+    is_small = _bytes(gradient, target) <= limit
+    return bool(gradient.shape.is_fully_defined()) and (is_kept or is_small)
 
 
 def _origin(gradient: tf.Tensor) -> tf.Tensor:
@@ -51,12 +50,7 @@ def _origin(gradient: tf.Tensor) -> tf.Tensor:
     return gradient
 
 
-def _means_that_get_a_bias(norms: list[tf.Operation]) -> list[tf.Tensor]:
-    means = (operands.by_output(op, op.outputs)["running_mean"] for op in norms)
-    return [mean for mean in means if any(op.type == "AddV2" for op in mean.consumers())]
-
-
-def _hold_back(values: list[tf.Tensor]) -> None:
+def _hold_back(values: list[tf.Tensor]) -> Iterator[Edit]:
     if len(values) < 2:
         return
     early = ancestors([value.op for value in values])  # These cannot wait for what they lead to.
@@ -65,4 +59,4 @@ def _hold_back(values: list[tf.Tensor]) -> None:
         together = _tensorflow.xla_barrier(values)
     for old, new, ops in zip(values, together, readers, strict=True):
         for op in ops:
-            _tensorflow.replace_input(op, old, new)
+            yield Replace(op, old, new)

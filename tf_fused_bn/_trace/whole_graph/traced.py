@@ -5,10 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_fused_bn._ops.target import Target
+
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
     graph: Any
+    target: Target
     gradients: list[list[Any]]  # The results of each call of a tape, after a norm in training.
     backward: set[tf.Operation]  # The ops that tapes added for their gradients.
     recomputes: bool  # As `enable` was asked.

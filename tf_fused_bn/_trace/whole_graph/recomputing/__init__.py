@@ -8,20 +8,22 @@ Every repeated op is a pure function of tensors that forward read. The values ar
 rounding, since Grappler and XLA may regroup the arithmetic.
 """
 
-from tf_fused_bn import _tensorflow
+from collections.abc import Iterator
+
 from tf_fused_bn._trace import report
+from tf_fused_bn._trace.edits import Edit
 from tf_fused_bn._trace.whole_graph.recomputing import recipes, rewrite
 from tf_fused_bn._trace.whole_graph.recomputing.flow import Flow
 from tf_fused_bn._trace.whole_graph.traced import Traced
 
 
-def save_memory(traced: Traced) -> None:
-    if not traced.backward or not (traced.recomputes or _tensorflow.is_under_xla()):
+def save_memory(traced: Traced) -> Iterator[Edit]:
+    if not traced.backward or not (traced.recomputes or traced.target.is_xla):
         return
     flow = Flow(traced)
     plan = (
         recipes.lean_plan(flow) if traced.recomputes else recipes.plan(flow, recipes.as_stock_xla)
     )
-    rewrite.apply(flow, plan, keeps_order=traced.recomputes)
+    yield from rewrite.edits(flow, plan, keeps_order=traced.recomputes)
     if traced.recomputes:
         report.log_recomputed(traced.graph.name, len(plan), recipes.freed_per_sample(plan))

@@ -2,18 +2,15 @@
 
 import collections
 import heapq
-import math
 
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import names
+from tf_fused_bn._ops import names, operands
 from tf_fused_bn._trace.whole_graph.traced import Traced, ancestors
 
 _READ_SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _GIVE_PARAMETERS = ("Const", "ReadVariableOp")
-# Stands for an unknown height or width. Sizes are only compared.
-_TYPICAL_SIDE = 32
 
 
 def source(value: tf.Tensor) -> tf.Tensor:
@@ -21,11 +18,6 @@ def source(value: tf.Tensor) -> tf.Tensor:
     while value.op.type in ("Identity", "IdentityN") and not _tensorflow.has_own_gradient(value.op):
         value = value.op.inputs[value.value_index]
     return value
-
-
-def sample_bytes(value: tf.Tensor) -> int:
-    sides = (_TYPICAL_SIDE if size is None else size for size in value.shape[1:])
-    return int(value.dtype.size * math.prod(sides))
 
 
 def _in_order(roots: list[tf.Operation]) -> list[tf.Operation]:
@@ -56,7 +48,7 @@ class Flow:
     """
 
     def __init__(self, traced: Traced) -> None:
-        graph = traced.graph
+        graph, self.target = traced.graph, traced.target
         stateful = [op for op in graph.get_operations() if op.op_def.is_stateful]
         self.order = _in_order([*(value.op for value in graph.outputs), *stateful])
         self.backward: set[tf.Operation] = set()
@@ -86,9 +78,14 @@ class Flow:
             op.type in ("Const", "Fill", "Tile", "BroadcastTo") and op.outputs[0].dtype.is_floating
         )
 
+    def sample_bytes(self, value: tf.Tensor) -> int:
+        return int(value.dtype.size * self.target.elements(value.shape[1:]))
+
     def is_data(self, value: tf.Tensor) -> bool:
         is_large = value.dtype.is_floating and (value.shape.rank or 0) >= 2
-        is_x_again = value.op.type == names.SQUEEZE and value.value_index == 0
+        is_x_again = (
+            value.op.type == names.STEPS and operands.outputs(value.op).get("x_again") is value
+        )
         return is_large and not is_x_again and value.op not in self._parameters
 
     def is_forward_data(self, value: tf.Tensor) -> bool:
@@ -97,4 +94,4 @@ class Flow:
     def arriving_gradient(self, op: tf.Operation) -> tf.Tensor | None:
         """The largest that a backward op reads."""
         gradients = [v for v in op.inputs if v.op in self.backward and self.is_data(v)]
-        return max(gradients, key=sample_bytes, default=None)
+        return max(gradients, key=self.sample_bytes, default=None)

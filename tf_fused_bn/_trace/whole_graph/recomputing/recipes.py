@@ -10,11 +10,7 @@ from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import names, operands
 from tf_fused_bn._trace import maxima
 from tf_fused_bn._trace.scene import scalar
-from tf_fused_bn._trace.whole_graph.recomputing.flow import (
-    Flow,
-    sample_bytes,
-    source,
-)
+from tf_fused_bn._trace.whole_graph.recomputing.flow import Flow, source
 
 _CHEAP = {
     *("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus", "Erf", "Erfc"),
@@ -37,11 +33,13 @@ class Recipe:
         made: The value, after those that are made on the way to it, each with its parents.
         leaves: The data that they are made from.
         newly_kept: The leaves that backward would not otherwise read.
+        freed: The bytes for each sample that this saves.
     """
 
     made: dict[int, tuple[tf.Tensor, list[tf.Tensor]]]
     leaves: dict[int, tf.Tensor]
     newly_kept: dict[int, tf.Tensor]
+    freed: int
 
     @property
     def value(self) -> tf.Tensor:
@@ -50,10 +48,6 @@ class Recipe:
     @property
     def types(self) -> list[str]:
         return [value.op.type for value, _ in self.made.values()]
-
-    @property
-    def freed(self) -> int:
-        return sample_bytes(self.value) - sum(map(sample_bytes, self.newly_kept.values()))
 
 
 Plan = dict[int, Recipe]  # By the id of each value that is no longer kept.
@@ -71,10 +65,13 @@ def as_stock_xla(recipe: Recipe, readers: list[tf.Operation]) -> bool:
     with the square of its depth. And it makes a norm's result again for a max pool's gradient.
     """
     kinds = [kind for kind in recipe.types if kind != "Transpose"]
-    if all(op.type in names.GIVE_DX for op in readers):
+    if all(map(operands.gives_dx, readers)):
         return kinds == ["ConcatV2"] and _is_nested_concatenation(recipe)
     is_pooled = all(op.type in ("MaxPoolGrad", "MaxPool3DGrad") for op in readers)
-    return is_pooled and kinds in ([names.FORWARD], [names.BLOCK]) and not recipe.newly_kept
+    is_norm = kinds in ([names.FORWARD], [names.STEPS]) and "excite" not in operands.steps(
+        recipe.value.op
+    )
+    return is_pooled and is_norm and not recipe.newly_kept
 
 
 def _is_nested_concatenation(recipe: Recipe) -> bool:
@@ -107,9 +104,9 @@ def _is_repeatable(value: tf.Tensor) -> bool:
     op = value.op
     if _tensorflow.has_own_gradient(op):
         return False
-    if op.type in names.GIVE_Y:
+    if operands.gives_y(op):
         whole = "unpooled" if op.get_attr("pool_window") else "y"
-        return operands.is_native(op) and operands.by_output(op, op.outputs).get(whole) is value
+        return operands.is_native(op) and operands.outputs(op).get(whole) is value
     if value.value_index != 0:
         return False
     if op.type in _CONVOLUTIONS:  # One that only widens costs little more than writing its result.
@@ -163,7 +160,10 @@ class _Planner:
             else:
                 leaves[id(parent)] = parent
         newly_kept = {key: leaf for key, leaf in leaves.items() if key not in self._kept}
-        recipe = Recipe(made | {id(value): (value, parents)}, leaves, newly_kept)
+        freed = self._flow.sample_bytes(value) - sum(
+            map(self._flow.sample_bytes, newly_kept.values())
+        )
+        recipe = Recipe(made | {id(value): (value, parents)}, leaves, newly_kept, freed)
         convolutions = sum(kind in _CONVOLUTIONS for kind in recipe.types)
         return (
             recipe if len(recipe.made) <= _MOST_OPS and convolutions <= _MOST_CONVOLUTIONS else None

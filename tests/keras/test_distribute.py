@@ -1,0 +1,75 @@
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support import RUNNERS, assert_close, run_python
+from tf_fused_bn._ops.library import raw_ops
+
+
+@pytest.mark.parametrize("legacy", ["0", pytest.param("1", marks=pytest.mark.slow)])
+def test_mirrored(legacy):
+    run_python(
+        """
+        import tensorflow as tf
+        import tf_fused_bn  # Must leave the devices open to configuration.
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        from tests import replicas
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        replicas.check_all(strategy)
+        replicas.check_fit(strategy)
+        replicas.check_export(strategy)
+        replicas.check_forward_mode(strategy)
+    """,
+        TF_USE_LEGACY_KERAS=legacy,
+    )
+
+
+@pytest.mark.slow
+def test_two_workers():
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        workers = [f"127.0.0.1:{s.getsockname()[1]}" for s in (a, b)]
+
+    def work(index):
+        config = {"cluster": {"worker": workers}, "task": {"type": "worker", "index": index}}
+        run_python(
+            """
+            import tensorflow as tf
+            strategy = tf.distribute.MultiWorkerMirroredStrategy()
+            from tests import replicas
+            replicas.check_all(strategy)
+        """,
+            TF_CONFIG=json.dumps(config),
+            CUDA_VISIBLE_DEVICES="",
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_phases(runner):
+    """[1] on one replica and [2, 3, 4] on another."""
+    absent = [tf.zeros(0)] * 4
+
+    def run(xs, dys):
+        moments = tf.stack([raw_ops.fused_batch_norm_ex_moments(x, *absent, []) for x in xs])
+        results = [raw_ops.fused_batch_norm_ex_normalize(x, *absent, [], moments) for x in xs]
+        inputs = [
+            (dy, x, *absent[:2], *r[3:], [], []) for dy, x, r in zip(dys, xs, results, strict=True)
+        ]
+        sums = tf.stack(
+            [raw_ops.fused_batch_norm_ex_gradient_sums(*given).sums for given in inputs]
+        )
+        dxs = [raw_ops.fused_batch_norm_ex_input_gradient(*given, sums).dx for given in inputs]
+        return tf.concat([r.y for r in results], 0), tf.concat(dxs, 0)
+
+    y, dx = RUNNERS[runner](run)(
+        *(tf.split(tf.constant(v)[:, None], [1, 3]) for v in ([1.0, 2, 3, 4], [1.0, 0, 0, 0]))
+    )
+    assert_close(y[:, 0], np.array([-1.341104, -0.447035, 0.447035, 1.341104]), 1e-6)
+    assert_close(dx[:, 0], np.array([0.268542, -0.357521, -0.089514, 0.178492]), 2e-6)

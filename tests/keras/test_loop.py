@@ -1,0 +1,347 @@
+"""The overlapped loop changes nothing that a user can observe. Without a GPU it is forced on."""
+
+import contextlib
+import itertools
+import logging
+import threading
+import time
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.models import L
+from tests.support import assert_close
+from tf_fused_bn import disable, enable
+from tf_fused_bn._keras import IS_LEGACY, keras, loop
+from tf_fused_bn._keras.loop import batches, logs
+
+pytestmark = pytest.mark.skipif(IS_LEGACY, reason="tf_keras keeps its own loop")
+C = keras.callbacks
+RNG = np.random.default_rng(0)
+X, Y, WEIGHTS = (RNG.uniform(size=(38, *shape)).astype("float32") for shape in ([3], [2], []))
+HAS_GPU = bool(tf.config.list_physical_devices("GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seen(monkeypatch):
+    """How many batches came early, and how many logs came late."""
+    counts = {"batches": 0, "logs": 0}
+
+    def counting(cls, method, name):
+        usual = getattr(cls, method)
+
+        def counted(*args):
+            counts[name] += 1
+            return usual(*args)
+
+        monkeypatch.setattr(cls, method, counted)
+
+    counting(batches.Batches, "_fetch", "batches")
+    counting(logs.LateLogs, "add", "logs")
+    if not HAS_GPU:
+        monkeypatch.setattr(loop, "gpu_of", lambda model: model.weights[0].value.device)
+        monkeypatch.setattr(batches, "spare_bytes", lambda device: 1e9)
+    yield counts
+    assert not [t.name for t in threading.enumerate() if t.name.startswith("tf_fused_bn")]
+
+
+def model_of(cls=keras.Model, **options):
+    keras.utils.set_random_seed(0)
+    x = keras.Input((3,))
+    y = L.ReLU()(L.BatchNormalization(momentum=0.5)(L.Dense(4, use_bias=False)(x)))
+    model = cls(x, L.Dense(2)(y))
+    model.compile(keras.optimizers.SGD(0.1), "mse", metrics=["mae"], **options)
+    return model
+
+
+class Recorder(C.Callback):
+    """Of all that a callback is told, in order."""
+
+    def __init__(self, async_safe=True):
+        super().__init__()
+        self.async_safe, self.events, self.values = async_safe, [], []
+        for name in ("train_batch", "test_batch", "predict_batch", "epoch"):
+            setattr(self, f"on_{name}_end", lambda at, logs, name=name: self.note(name, at, logs))
+
+    def note(self, name, at, logs):
+        assert threading.current_thread() is self.thread
+        self.events.append((name, at, {key: type(value) for key, value in logs.items()}))
+        self.values += logs.values()
+
+    def set_model(self, model):
+        super().set_model(model)
+        self.thread = threading.current_thread()
+
+
+def assert_like_stock(run, async_safe=True, **options):
+    """`run(model, callback)` may return tensors. Returns the events."""
+    found = []
+    for context in (contextlib.nullcontext, enable):
+        model, recorder = model_of(**options), Recorder(async_safe)
+        with context(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            results = run(model, recorder)
+        ran_out = sum("ran out of data" in str(warning.message) for warning in caught)
+        values = [results or [], recorder.values, model.get_weights(), model.optimizer.iterations]
+        found.append((recorder.events, ran_out, tf.nest.flatten(values)))
+    stock, ours = found
+    assert ours[:2] == stock[:2]
+    for a, b in zip(ours[2], stock[2], strict=True):
+        assert_close(a, b, 1e-4, 0.1)
+    return ours[0]
+
+
+class Reshuffled(getattr(keras.utils, "PyDataset", object)):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.order, self.rng = np.arange(len(X)), np.random.default_rng(1)
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        chosen = self.order[4 * index : 4 * index + 4]
+        return X[chosen], Y[chosen]
+
+    def on_epoch_end(self):
+        self.order = self.rng.permutation(len(X))
+
+
+def dataset():
+    return tf.data.Dataset.from_tensor_slices((X, Y)).batch(4)
+
+
+def generator():
+    return ((X[i : i + 4], Y[i : i + 4]) for i in itertools.islice(itertools.cycle(range(30)), 25))
+
+
+SOURCES = {
+    "arrays": lambda: dict(x=X, y=Y, sample_weight=WEIGHTS, batch_size=4),
+    "dataset": lambda: dict(x=dataset()),
+    "of unknown length": lambda: dict(x=dataset().filter(lambda *_: True)),
+    "PyDataset": lambda: dict(x=Reshuffled()),
+    "with workers": lambda: dict(x=Reshuffled(workers=2)),
+    "generator": lambda: dict(x=generator()),
+}
+# With stock too, it is a race which of these batches a reshuffle reaches.
+RACES = {("PyDataset", 4), ("with workers", 4), ("with workers", 12)}
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+@pytest.mark.parametrize(
+    "source, steps", sorted(set(itertools.product(SOURCES, (0, 4, 12))) - RACES)
+)
+def test_the_same_batches_and_logs(source, steps, at_once, seen):
+    def run(model, recorder):
+        model.fit(
+            **SOURCES[source](),
+            epochs=2 if source == "generator" and steps else 1 if source == "generator" else 4,
+            steps_per_epoch=steps or None,
+            validation_data=dataset().take(4),
+            callbacks=[recorder],
+            shuffle=False,
+            verbose=0,
+        )
+
+    assert assert_like_stock(run, steps_per_execution=at_once)
+    assert seen["batches"] and seen["logs"]
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_evaluate_and_predict(at_once, seen):
+    def run(model, recorder):
+        options = dict(batch_size=4, callbacks=[recorder])
+        return model.evaluate(X, Y, **options), model.predict(X, **options)
+
+    assert_like_stock(run, steps_per_execution=at_once)
+    assert seen["batches"] >= 14 and seen["logs"] >= 6
+
+
+class OwnStep(keras.Model):
+    def train_step(self, data):
+        return {**super().train_step(data), "inner": {"sum": tf.reduce_sum(data[0])}}
+
+
+def test_a_custom_step_under_xla(seen):
+    def run(model, recorder):
+        return model.fit(dataset(), epochs=2, callbacks=[recorder], verbose=0).history["sum"]
+
+    assert_like_stock(run, cls=OwnStep, jit_compile=True)
+    assert seen["logs"] == 19
+
+
+def test_keras_own_callbacks_do_not_hold_the_steps_up(seen, tmp_path):
+    pytest.importorskip("tensorboard")
+
+    def run(model, _):
+        callbacks = [
+            C.ModelCheckpoint(tmp_path / "m.keras"),
+            C.BackupAndRestore(tmp_path / "backup"),
+            C.TensorBoard(tmp_path),
+            C.EarlyStopping("loss", min_delta=9),
+        ]
+        return model.fit(dataset(), epochs=5, callbacks=callbacks, verbose=1).history["loss"]
+
+    assert_like_stock(run)
+    assert seen["logs"] == 19
+
+
+class Meddler(C.Callback):
+    def on_train_batch_begin(self, batch, logs=None):
+        self.model.optimizer.learning_rate = 0.1 / (1 + batch)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.read = [*getattr(self, "read", []), self.model.get_weights()]
+        self.model.stop_training = batch == 2
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.stop_training = epoch == 2
+
+
+def test_a_callback_that_looks_at_batches_gets_stocks_timing(seen, caplog):
+    """It stops each epoch early, and the next goes on with the batches that were fetched."""
+
+    def run(model, recorder):
+        callbacks = [meddler := Meddler(), recorder]
+        model.fit(dataset().repeat(), steps_per_epoch=6, epochs=9, callbacks=callbacks, verbose=0)
+        return meddler.read
+
+    with caplog.at_level(logging.INFO, "tf_fused_bn"):
+        assert len(assert_like_stock(run)) == 12
+    assert seen["batches"] and not seen["logs"] and "since Meddler looks at batches" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda folder: C.TerminateOnNaN(),
+        lambda folder: C.ModelCheckpoint(folder / "m.keras", save_freq=50),
+        lambda folder: C.LambdaCallback(on_batch_end=lambda *_, **__: None),
+        lambda folder: type("Own", (C.ProgbarLogger,), {})(),
+    ],
+)
+def test_other_callbacks_that_look_at_batches(make, seen, tmp_path):
+    with enable():
+        model_of().fit(dataset(), callbacks=[make(tmp_path)], verbose=0)
+    assert seen["batches"] and not seen["logs"]
+
+
+def test_nan_ends_training_at_the_same_step():
+    def run(model, _):
+        model.fit(
+            X,
+            np.where(np.arange(38)[:, None] == 21, np.nan, Y),
+            4,
+            shuffle=False,
+            callbacks=[C.TerminateOnNaN()],
+            verbose=0,
+        )
+        return int(model.optimizer.iterations)
+
+    with enable():
+        assert run(model_of(), None) == 6
+
+
+@pytest.mark.parametrize("at_once", [1, 4])
+def test_an_error_in_the_data(at_once):
+    def spoil(index, batch):
+        return tf.debugging.check_numerics(batch[0] / tf.cast(index - 6, "float32"), "bad"), batch[
+            1
+        ]
+
+    def run(model, recorder):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+            model.fit(dataset().enumerate().map(spoil), callbacks=[recorder], verbose=0)
+        assert int(model.optimizer.iterations) == 6
+
+    if at_once == 1:
+        assert_like_stock(run)
+    else:  # Stock's loop is then a graph, in which the error races with the steps before it.
+        with enable():
+            run(model_of(steps_per_execution=at_once), Recorder())
+
+
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_an_error_in_a_callback(error):
+    def fail(batch, logs):
+        if batch == 5:
+            raise error
+
+    def run(model, recorder):
+        with pytest.raises(error):
+            model.fit(dataset(), callbacks=[recorder, C.LambdaCallback(on_train_batch_end=fail)])
+        model.compile(keras.optimizers.SGD(0.01), "mae")
+        model.fit(dataset(), callbacks=[recorder], verbose=0)
+
+    assert len(assert_like_stock(run, async_safe=False)) == 6 + 11
+
+
+def test_ctrl_c_while_logs_are_unread(monkeypatch):
+    usual, calls = batches.Batches.__next__, itertools.count(1)
+
+    def interrupted(self):
+        if next(calls) == 5:
+            raise KeyboardInterrupt
+        return usual(self)
+
+    monkeypatch.setattr(batches.Batches, "__next__", interrupted)
+    monkeypatch.setattr(logs, "_read", lambda value: time.sleep(0.05) or value)
+    model, recorder = model_of(), Recorder()
+    with enable(), pytest.raises(KeyboardInterrupt):
+        model.fit(dataset(), callbacks=[recorder], verbose=0)
+    assert [at for _, at, _ in recorder.events] == [*range(5)] and model.optimizer.iterations == 5
+
+
+@pytest.mark.parametrize("steps", [None, 4])
+def test_nothing_is_fetched_past_the_epoch(steps, seen):
+    counts = []
+    note = C.LambdaCallback(on_epoch_end=lambda *_: counts.append(seen["batches"]))
+    with enable():
+        model_of().fit(dataset(), epochs=2, steps_per_epoch=steps, callbacks=[note], verbose=0)
+    assert counts == ([3, 7] if steps else [9, 19])
+
+
+@pytest.mark.parametrize("room", [0, 1e9])
+def test_no_batch_waits_on_the_device_where_memory_is_short(room, monkeypatch):
+    copies = []
+    monkeypatch.setattr(batches, "spare_bytes", lambda device: room)
+    monkeypatch.setattr(batches, "copied", lambda value: copies.append(1) or value)
+    assert_like_stock(lambda model, _: model.fit(dataset(), verbose=0).history["loss"])
+    assert len(copies) == (18 if room else 0)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="only a GPU has a limit")
+def test_the_room_on_a_gpu():
+    device = loop.gpu_of(model_of())
+    before = batches.spare_bytes(device)
+    tf.zeros([tf.config.experimental.get_memory_info(device)["peak"] + 2**28], "uint8")
+    assert 2**28 < batches.spare_bytes(device) <= before - 0.9 * 2**28
+
+
+def test_a_step_function_of_the_users_own_keeps_its_iterator(seen):
+    """As in the example that release 0.3 had users copy."""
+
+    def run(model, recorder):
+        model.make_train_function()
+        usual = model.train_function
+        model.train_function = lambda it: usual([next(it), *itertools.islice(it, 2)])
+        model.fit(dataset(), epochs=2, callbacks=[recorder], verbose=0)
+
+    assert_like_stock(run, steps_per_execution=3)
+    assert seen == {"batches": 0, "logs": 0}
+
+
+@pytest.mark.parametrize("why", ["skipped", "disabled", "eager", "no norm"])
+def test_where_the_loop_stays_stock(why, seen, monkeypatch):
+    monkeypatch.setenv("FUSED_BN_SKIP", "loop" if why == "skipped" else "")
+    model = model_of(run_eagerly=why == "eager")
+    with enable():
+        model.train_on_batch(X, Y)
+        if why == "disabled":
+            disable()
+        if why == "no norm":
+            (model := keras.Sequential([keras.Input((3,)), L.Dense(2)])).compile("sgd", "mse")
+        model.fit(dataset(), verbose=0)
+    assert seen == {"batches": 0, "logs": 0}

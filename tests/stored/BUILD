@@ -1,1 +1,0 @@
-exports_files(["c_api_1/fused_bn.h"])

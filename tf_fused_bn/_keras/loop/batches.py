@@ -1,0 +1,85 @@
+"""An iterator of tf.data whose next batches are fetched and copied while a step runs."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fused_bn import _tensorflow
+
+# A copy waits for the GPU's work so far, so it overlaps only with the step after that.
+_MOST_WAITING = 2
+_USABLE_SHARE = 0.9  # Of the memory. The allocator cannot fill all of it.
+
+
+class Batches:
+    """It gives the source's batches, its end and its errors, in the source's order.
+
+    Attributes:
+        source: The iterator that Keras made.
+        due: How many more batches the epoch takes. None is fetched past those.
+        fetcher: One thread.
+    """
+
+    def __init__(self, source: Iterator[Any], device: str) -> None:
+        self.source, self.due = source, math.inf
+        self.fetcher: Executor | None = None
+        self._device = device
+        self._waiting: collections.deque[Future[Any]] = collections.deque()
+        self._room: float | None = None
+
+    def __iter__(self) -> "Batches":
+        """Keras' step expects at least one batch, and ends the epoch on this error instead."""
+        self._fill(1)
+        if isinstance(self._waiting[0].exception(), StopIteration):
+            raise StopIteration
+        return self
+
+    def __next__(self) -> Any:
+        self._fill(1)
+        first = self._waiting.popleft()
+        self.due -= 1
+        self._fill(min(_MOST_WAITING, self.due))
+        return first.result()
+
+    def forget_cancelled(self) -> None:
+        """After the fetcher has ended. What it did fetch stays, should training go on."""
+        self._waiting = collections.deque(one for one in self._waiting if not one.cancelled())
+
+    def _fill(self, count: float) -> None:
+        assert self.fetcher
+        while len(self._waiting) < count:
+            self._waiting.append(self.fetcher.submit(self._fetch))
+
+    def _fetch(self) -> Any:
+        batch = next(self.source)
+        if self._has_room_for(batch):
+            with contextlib.suppress(tf.errors.ResourceExhaustedError), tf.device(self._device):
+                return tf.nest.map_structure(lambda v: copied(v) if _is_dense(v) else v, batch)
+        return batch
+
+    def _has_room_for(self, batch: Any) -> bool:
+        """A step has run by now, so its peak is known."""
+        if self._room is None:
+            self._room = spare_bytes(self._device)
+        values = filter(_is_dense, tf.nest.flatten(batch))
+        size: int = sum(value.shape.num_elements() * value.dtype.size for value in values)
+        return (_MOST_WAITING + 1) * size <= self._room
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_integer)
+
+
+def copied(value: tf.Tensor) -> tf.Tensor:
+    """To the current device. An op lets other threads run while it waits."""
+    return tf.raw_ops.Identity(input=value)
+
+
+def spare_bytes(device: str) -> float:
+    peak: int = tf.config.experimental.get_memory_info(device)["peak"]
+    return _USABLE_SHARE * _tensorflow.memory_limit(device) - peak

@@ -1,0 +1,45 @@
+"""What a graph is for: the compiler, the device, and the size to assume where one is unknown."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from tf_fused_bn import _tensorflow
+
+Capability = tuple[int, int]
+
+_TYPICAL_SIZE = 32  # Of a batch, a height or a width.
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    is_xla: bool
+
+    @classmethod
+    def current(cls) -> "Target":
+        """Of the graph that is being traced, or of eager code."""
+        return cls(_tensorflow.is_under_xla())
+
+    @property
+    def has_gpu(self) -> bool:
+        return bool(tf.config.list_logical_devices("GPU"))
+
+    @property
+    def mixes_precision(self) -> bool:
+        """Whether Grappler will run float32 convolutions in float16."""
+        return _tensorflow.grappler_mixes_precision()
+
+    def gpu_of(self, op: tf.Operation) -> Capability | None:
+        gpus, device = tf.config.get_visible_devices("GPU"), tf.DeviceSpec.from_string(op.device)
+        if not gpus or device.device_type == "CPU":
+            return None
+        gpu = gpus[min(device.device_index or 0, len(gpus) - 1)]  # Several may be one physical GPU.
+        found: Capability | None = tf.config.experimental.get_device_details(gpu).get(
+            "compute_capability"
+        )
+        return found
+
+    def elements(self, shape: tf.TensorShape) -> int:
+        """For comparing sizes, and for thresholds."""
+        sizes = [_TYPICAL_SIZE if size is None else size for size in shape] if shape.rank else []
+        return int(tf.TensorShape(sizes).num_elements())

@@ -1,0 +1,84 @@
+"""Whether the pass is to fuse what is being traced, and what it needs to know of each graph."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fused_bn import _tensorflow
+
+IS_ENABLED = threading.Event()
+RECOMPUTES = threading.Event()
+AT_FIRST_USE: list[Callable[[], None]] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """The inside of a model from `fuse`, or of a layer that it keeps. It overrides `enable`."""
+
+    fuses: bool
+    kept: frozenset[int] = frozenset()  # The ids of layers.
+
+
+SCOPE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
+
+
+def fuses() -> bool:
+    """Here and now. The pass then picks our op's layout, or plain ops in its place."""
+    return IS_ENABLED.is_set() if (scope := SCOPE.get()) is None else scope.fuses
+
+
+@_tensorflow.never_converted
+@contextlib.contextmanager
+def inside(scope: Scope) -> Iterator[None]:
+    token = SCOPE.set(scope)
+    try:
+        yield
+    finally:
+        SCOPE.reset(token)
+
+
+@functools.cache
+def note_use() -> None:
+    """From the first call on, a graph that is exported may hold our op."""
+    for prepare in AT_FIRST_USE:
+        prepare()
+
+
+@dataclasses.dataclass
+class Notes:
+    """They hold names and ids, since an op or a tensor would keep its graph alive.
+
+    Attributes:
+        norms: Our ops that the pass is to start from.
+        kept: The ops of the layers that `fuse` keeps.
+        watched: The tensors that a tape watches.
+        left_stock: The batch norms that do not run our op, and why.
+        other_norms: The class of each layer that is another kind of norm, by the layer's id.
+        is_logged: Whether the log has had its say on this graph.
+        added: The ops that the pass added, if no gradient needs them.
+        replaced: Then for each of their results, the tensor whose place it took.
+    """
+
+    norms: list[str] = dataclasses.field(default_factory=list)
+    kept: set[str] = dataclasses.field(default_factory=set)
+    watched: set[int] = dataclasses.field(default_factory=set)
+    left_stock: dict[str, str] = dataclasses.field(default_factory=dict)
+    other_norms: dict[int, str] = dataclasses.field(default_factory=dict)
+    is_logged: bool = False
+    added: set[str] = dataclasses.field(default_factory=set)
+    replaced: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+_NOTES: weakref.WeakKeyDictionary[Any, Notes] = weakref.WeakKeyDictionary()
+
+
+def notes(graph: Any = None) -> Notes:
+    """By default, of the graph that is being traced."""
+    return _NOTES.setdefault(graph or tf.compat.v1.get_default_graph(), Notes())
