@@ -1,12 +1,13 @@
-"""Which batches train under a cap on GPU memory, with stock and with `enable(recompute=True)`.
+"""Which batches train under a cap on GPU memory, with stock, `enable()` and `recompute=True`.
 
-`python -m benchmarks.largest_batch NETWORK --stock=96,112,128 --recompute=224,256,288`
+`python -m benchmarks.largest_batch NETWORK --stock=96,112,128 --enable=224,256,288`
 Each batch has a process of its own, and all run at once.
 """
 
 import dataclasses
 import multiprocessing
 import os
+import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 
@@ -17,12 +18,17 @@ from benchmarks import rows
 _CAP = flags.DEFINE_integer("megabytes", 4096, "All that TensorFlow may take of the GPU.", 1)
 _BATCHES = {
     name: flags.DEFINE_list(name, [], f"The batch sizes to try with {name}.")
-    for name in ("stock", "recompute")
+    for name in ("stock", "enable", "recompute")
 }
 
 
 def _trains(row: rows.Row, variant: str, megabytes: int) -> bool:
     os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_FORCE_GPU_ALLOW_GROWTH": "false"}
+    # XLA goes by the card's memory, and is told of the cap as a share of that.
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    share = max(100 * megabytes // int(subprocess.check_output(query)), 1)
+    flag = f"--xla_gpu_memory_limit_slop_factor={share}"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
     import tensorflow as tf
 
     cap = tf.config.LogicalDeviceConfiguration(megabytes)

@@ -1,6 +1,7 @@
 """Backward computes some of forward's values again, so that they need not be kept.
 
     flow      tells forward from backward
+    budget    says how much must be freed for the step to fit
     recipes   picks the values, and the ops that make each from what is kept
     rewrite   adds those ops, and holds them back until backward needs them
 
@@ -12,18 +13,20 @@ from collections.abc import Iterator
 
 from tf_fused_bn._trace import report
 from tf_fused_bn._trace.edits import Edit
-from tf_fused_bn._trace.whole_graph.recomputing import recipes, rewrite
+from tf_fused_bn._trace.whole_graph.recomputing import budget, recipes, rewrite
 from tf_fused_bn._trace.whole_graph.recomputing.flow import Flow
 from tf_fused_bn._trace.whole_graph.traced import Traced
 
 
 def save_memory(traced: Traced) -> Iterator[Edit]:
-    if not traced.backward or not (traced.recomputes or traced.target.is_xla):
+    if not traced.backward:
         return
     flow = Flow(traced)
-    plan = (
-        recipes.lean_plan(flow) if traced.recomputes else recipes.plan(flow, recipes.as_stock_xla)
-    )
-    yield from rewrite.edits(flow, plan, keeps_order=traced.recomputes)
-    if traced.recomputes:
-        report.log_recomputed(traced.graph.name, len(plan), recipes.freed_per_sample(plan))
+    shortfall = budget.shortfall(flow)
+    if traced.recomputes or shortfall:
+        plan = recipes.lean_plan(flow, shortfall, is_greedy=traced.recomputes)
+        yield from rewrite.edits(flow, plan, keeps_order=True)
+        freed = recipes.freed_per_sample(plan)
+        report.log_recomputed(traced.graph.name, len(plan), freed, is_to_fit=bool(shortfall))
+    elif traced.target.is_xla:
+        yield from rewrite.edits(flow, recipes.plan(flow, recipes.as_stock_xla), keeps_order=False)

@@ -54,6 +54,8 @@ class Flow:
         self.backward: set[tf.Operation] = set()
         self.readers: dict[int, list[tf.Operation]] = collections.defaultdict(list)
         self._parameters: set[tf.Operation] = set()
+        # The batch may itself be a variable or a constant. A norm's input follows from it for sure.
+        self._from_batch = {op.inputs[0].op for op in self.order if operands.gives_y(op)}
         for op in self.order:
             self._classify(op, op in traced.backward)
         values = (value for op in self.order for value in op.outputs)
@@ -70,7 +72,7 @@ class Flow:
             for value in filter(self.is_forward_data, map(source, op.inputs)):
                 self.readers[id(value)].append(op)
         elif op.type in _GIVE_PARAMETERS or (floats and {v.op for v in floats} <= self._parameters):
-            self._parameters.add(op)
+            self._parameters |= {op} - self._from_batch
 
     @staticmethod
     def _spreads(op: tf.Operation) -> bool:

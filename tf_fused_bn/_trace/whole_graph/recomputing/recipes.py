@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -185,15 +186,20 @@ def plan(flow: Flow, policy: Policy) -> Plan:
     return planner.plan
 
 
-def lean_plan(flow: Flow) -> Plan:
-    """All that is worth it. The smallest values would cost as many launches as the largest."""
+def lean_plan(flow: Flow, needed: float, is_greedy: bool) -> Plan:
+    """It frees the `needed` bytes for each sample if it can, or if greedy all that is worth it.
+
+    The largest values go first, since the smallest would cost as many launches.
+    """
     savings = sorted(recipe.freed for recipe in plan(flow, _saves_anything).values())
     totals = itertools.accumulate(savings)
-    forgone = _FORGONE_SHARE * sum(savings)
+    forgone = min(sum(savings) - needed, _FORGONE_SHARE * sum(savings) if is_greedy else math.inf)
     least = next(
         (saving for saving, total in zip(savings, totals, strict=True) if total > forgone), 1
     )
-    return plan(flow, lambda recipe, _: recipe.freed >= least or _is_nested_concatenation(recipe))
+    return plan(
+        flow, lambda recipe, _: recipe.freed >= max(least, 1) or _is_nested_concatenation(recipe)
+    )
 
 
 def freed_per_sample(plan: Plan) -> int | None:

@@ -1,0 +1,41 @@
+"""How much memory a step lacks, estimated before it runs.
+
+After running out, TensorFlow can abort in a later step, so trying and catching is not safe.
+"""
+
+import tensorflow as tf
+
+from tf_fused_bn._ops import operands
+from tf_fused_bn._trace.whole_graph.recomputing.flow import Flow
+
+# Besides what forward keeps, backward has about this many of the largest value alive.
+_WORKING_VALUES = 3
+# The rest is for the convolutions' workspace, and for the gaps between allocations.
+_USABLE_SHARE = 0.8
+
+
+def shortfall(flow: Flow) -> float:
+    """In bytes for each sample. It is 0 if the step fits, or if its size is unknown."""
+    norms = [op for op in flow.order if operands.gives_y(op)]
+    values = list(flow.kept.values())
+    if not norms or not values or not norms[0].inputs[0].shape[1:].is_fully_defined():
+        return 0
+    batch = norms[0].inputs[0].shape[0] or flow.target.batch_size
+    if not batch:
+        return 0
+    # Each replica has its own values in this graph, and a device of its own.
+    replicas = len({op.device for op in norms})
+    sizes = list(map(flow.sample_bytes, values))
+    needed = sum(sizes) + replicas * _WORKING_VALUES * max(sizes)
+    free = replicas * _USABLE_SHARE * flow.target.free_bytes(norms[0]) - _gradient_bytes(flow)
+    return float(max(needed - free / batch, 0))
+
+
+def _gradient_bytes(flow: Flow) -> int:
+    """As many as the weights have."""
+    reads = {id(op.inputs[0]): op.outputs[0] for op in flow.order if op.type == "ReadVariableOp"}
+    return sum(map(_bytes, reads.values()))
+
+
+def _bytes(value: tf.Tensor) -> int:
+    return int(value.dtype.size * (value.shape.num_elements() or 0))
