@@ -35,7 +35,7 @@ def _declarations() -> str:
 
 
 LIBRARY = _package() / "libfused_bn.so"
-ffi = cffi.FFI()
+ffi: Any = cffi.FFI()
 ffi.cdef(_declarations())
 library: Any = ffi.dlopen(str(LIBRARY))
 

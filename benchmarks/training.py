@@ -94,8 +94,10 @@ def _usual_callbacks(folder: str) -> list[Any]:
 class Training:
     """Traced and compiled. `loss` is that of its first steps."""
 
-    def __init__(self, row: Row, variant: str) -> None:
-        self._model = model = _compiled_model(row)
+    def __init__(self, row: Row, variant: str, strategy: Any = None) -> None:
+        with _tracing(variant), strategy.scope() if strategy else contextlib.nullcontext():
+            self._model = model = _compiled_model(row)
+        self.gradient_bytes = 4 * sum(w.shape.num_elements() for w in model.trainable_weights)
         rng = np.random.default_rng(0)
         images = rng.integers(0, 256, (row.batch, *model.input_shape[1:]), "uint8")
         *places, classes = model.output_shape[1:]
@@ -109,6 +111,8 @@ class Training:
         with _tracing(variant):
             if self.fits:
                 self.loss = self._fit(3, [], verbose=0).history["loss"][0]
+            if strategy:  # Its step alone would need a batch for each replica.
+                return
             self.step = self._step(row, batch)
             first = self.step()
         if not self.fits:

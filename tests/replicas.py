@@ -3,13 +3,14 @@
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import values
+from tensorflow.python.eager import context
 
 import tf_fused_bn
 from tests.support import RUNNERS, assert_close, fusions, live_ops, nodes, random_inputs
-from tf_fused_bn import _tensorflow
 from tf_fused_bn._cli import model_report
 from tf_fused_bn._keras import keras
 from tf_fused_bn._ops import operands
+from tf_fused_bn._trace import lowering
 
 
 def _step(layer, x, side, dy, second_order):
@@ -162,7 +163,17 @@ def check_export(strategy):
     with tf_fused_bn.enable():
         concrete = step.get_concrete_function(*batch)
     assert fusions(concrete.graph) == ["add+relu"] * 2
-    frozen = _tensorflow.frozen(concrete)
-    assert "FusedBatchNorm" not in str({node.op for node in nodes(frozen.graph.as_graph_def())})
-    for found, wanted in zip(frozen(*batch), concrete(*batch), strict=True):
+    graph_def = concrete.graph.as_graph_def()
+    lowering.lower(graph_def, concrete.graph)  # No export takes both replicas' variables.
+    assert "FusedBatchNorm" not in str({node.op for node in nodes(graph_def)})
+
+    for function in graph_def.library.function:
+        context.context().add_function_def(function)
+
+    def imported(*inputs):
+        given = dict(zip([value.name for value in concrete.inputs], inputs, strict=True))
+        return tf.graph_util.import_graph_def(graph_def, given, [v.name for v in concrete.outputs])
+
+    lowered = tf.function(imported, autograph=False)(*batch, *concrete.captured_inputs)
+    for found, wanted in zip(lowered, concrete(*batch), strict=True):
         assert_close(found, wanted, 1e-5, 1)

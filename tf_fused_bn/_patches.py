@@ -19,10 +19,14 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def _find(place: str) -> tuple[Any, str]:
-    """The module or class that has it, and its name there."""
+    """The module or class that defines it, and its name there.
+
+    In a class that only inherits it, ours would look to Keras like a method of the user's own.
+    """
     module, _, path = place.partition(":")
-    owner, _, name = path.rpartition(".")
-    return pkgutil.resolve_name(f"{module}:{owner}"), name
+    holder, _, name = path.rpartition(".")
+    found = pkgutil.resolve_name(f"{module}:{holder}")
+    return next((base for base in getattr(found, "__mro__", ()) if name in vars(base)), found), name
 
 
 def _is_others(function: Any) -> bool:
@@ -50,8 +54,7 @@ class Part:
     _is_wanted: bool = False
     _is_awaited: bool = False
     _has_warned: bool = False
-    # By place: our function, and whether the owner had one of its own or inherited it.
-    _installed: dict[str, tuple[Any, bool]] = dataclasses.field(default_factory=dict)
+    _installed: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def is_available(self) -> bool:
         """If not, it warns the first time."""
@@ -96,25 +99,26 @@ class Part:
         owner, name = _find(place)
         original, replacement = getattr(owner, name), self.replacements[place]
         if place in self._installed:
-            if original is self._installed[place][0] or self.stays_beneath and _is_others(original):
+            if original is self._installed[place] or self.stays_beneath and _is_others(original):
                 return
 
         @functools.wraps(original)
         def installed(*args: Any, **kwargs: Any) -> Any:
             # Others' patches may hold on to an earlier one of ours. Only the latest acts.
-            if self._is_wanted and self._installed.get(place, [None])[0] is installed:
+            if self._is_wanted and self._installed.get(place) is installed:
                 return replacement(original, *args, **kwargs)
             return original(*args, **kwargs)
 
         # tf_keras reads a layer's arguments from it, and does not look through wrappers.
         vars(installed)["__signature__"] = inspect.signature(original)
-        self._installed[place] = _tensorflow.never_converted(installed), name in vars(owner)
+        self._installed[place] = _tensorflow.never_converted(installed)
         setattr(owner, name, installed)
 
     def _remove(self) -> None:
-        for place, (installed, was_own) in list(self._installed.items()):
+        for place, installed in list(self._installed.items()):
             owner, name = _find(place)
             # One that another library has wrapped since must stay, and now only passes calls on.
+            original = installed.__wrapped__
             if getattr(owner, name, None) is installed:
-                setattr(owner, name, installed.__wrapped__) if was_own else delattr(owner, name)
+                setattr(owner, name, original)
                 del self._installed[place]

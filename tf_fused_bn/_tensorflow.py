@@ -1,6 +1,7 @@
 """Every use of TensorFlow's private API. A build is tied to one minor version, so it holds still."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,9 +12,17 @@ from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, forwardprop_util, record, tape
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
-from tensorflow.python.framework import convert_to_constants, meta_graph, op_def_registry, ops
+from tensorflow.python.framework import (
+    config,
+    convert_to_constants,
+    kernels,
+    meta_graph,
+    op_def_registry,
+    ops,
+)
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import function_deserialization
@@ -60,6 +69,10 @@ def in_xla_context_of(op: tf.Operation) -> contextlib.AbstractContextManager[Non
     return manager
 
 
+def is_deterministic() -> bool:
+    return bool(config.is_op_determinism_enabled())
+
+
 def uses_dtensor() -> bool:
     return dtensor_api._dtensor_singleton is not None
 
@@ -74,11 +87,13 @@ def grappler_mixes_precision() -> bool:
 
 
 def memory_limit(device: str) -> int:
-    """The bytes that TensorFlow may use there. The device's name is its whole one."""
+    """The bytes that TensorFlow may use there."""
     devices = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
     try:
         indices = range(pywrap_tfe.TF_DeviceListCount(devices))
-        index = next(i for i in indices if pywrap_tfe.TF_DeviceListName(devices, i) == device)
+        wanted = device[device.index("/device:") :]
+        names = [pywrap_tfe.TF_DeviceListName(devices, index) for index in indices]
+        index = next(index for index in indices if names[index].endswith(wanted))
         return int(pywrap_tf_session.TF_DeviceListMemoryBytes(devices, index))
     finally:
         pywrap_tfe.TF_DeleteDeviceList(devices)
@@ -116,6 +131,35 @@ def _in_a_loop(given: Any) -> list[tf.Tensor]:
     known = tf.get_static_value(length)
     indices = tf.range(length[0]) if known is None else tf.constant([*range(known[0])], tf.int32)
     return list(tf.map_fn(one, indices, fn_output_signature=[v.dtype for v in given.outputs]))
+
+
+# Replicas
+
+
+def own_copy(variable: Any) -> Any:
+    """This replica's, of a variable that each has a copy of."""
+    return variable._get() if isinstance(variable, tf.distribute.DistributedValues) else variable
+
+
+@contextlib.contextmanager
+def without_strategy() -> Iterator[Any]:
+    """Inside a replica, traces as if there were no others. It gives the default strategy."""
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    try:
+        yield tf.distribute.get_strategy()
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+@functools.cache
+def has_xla_kernel(op_type: str) -> bool:
+    with tf.init_scope(), without_strategy(), tf.device("CPU"):
+        _START_XLA(0.0)  # Which registers its kernels.
+    found = kernels.get_registered_kernels_for_op(op_type).kernel
+    return any(kernel.device_type.endswith("_JIT") for kernel in found)
+
+
+_START_XLA = tf.function(lambda x: tf.constant(x) + 1, jit_compile=True, autograph=False)
 
 
 # Graphs

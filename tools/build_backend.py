@@ -10,7 +10,7 @@ from setuptools.build_meta import *  # noqa: F403
 from tools import tensorflows
 
 
-def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
+def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]
     """An installer hides the target environment from a build. Its TensorFlow should stay."""
     # -E undoes how pip hides it, and keeps the packages of `pip install --user`.
     command = [os.environ.get("FUSED_BN_PYTHON", sys.executable), "-E", tensorflows.__file__]

@@ -101,6 +101,7 @@ def block():
     return L.Conv2D(4, 3), L.BatchNormalization(), L.ReLU(), L.Dropout(0.5), L.Conv2D(4, 1)
 
 
+@pytest.mark.stays_stock
 def test_a_model_without_batch_norms_gets_no_ratio(tmp_path, capsys):
     assert model_report.report(request_for(tmp_path, L.Conv2D(4, 1)))
     printed = capsys.readouterr().out

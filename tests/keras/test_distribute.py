@@ -40,8 +40,9 @@ def test_two_workers():
             """
             import tensorflow as tf
             strategy = tf.distribute.MultiWorkerMirroredStrategy()
-            from tests import replicas
+            from tests import compiled_replicas, replicas
             replicas.check_all(strategy)
+            compiled_replicas.compare_with_one_device(strategy)
         """,
             TF_CONFIG=json.dumps(config),
             CUDA_VISIBLE_DEVICES="",

@@ -130,7 +130,10 @@ def test_sparse_side_input():
 
 
 @pytest.mark.parametrize("name", ["momentum", "epsilon"])
-def test_a_variable_that_a_callback_assigns(same, name):
+def test_a_variable_that_a_callback_assigns(same, name, request):
+    if name == "epsilon":
+        request.applymarker(pytest.mark.stays_stock)
+
     def run(cls):
         norm, variable = cls(), tf.Variable(0.9, trainable=False)
         norm.build(X.shape)

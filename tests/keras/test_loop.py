@@ -282,7 +282,7 @@ def test_ctrl_c_while_logs_are_unread(monkeypatch):
     usual, calls = batches.Batches.__next__, itertools.count(1)
 
     def interrupted(self):
-        if next(calls) == 5:
+        if next(calls) == 6:
             raise KeyboardInterrupt
         return usual(self)
 
@@ -300,7 +300,7 @@ def test_nothing_is_fetched_past_the_epoch(steps, seen):
     note = C.LambdaCallback(on_epoch_end=lambda *_: counts.append(seen["batches"]))
     with enable():
         model_of().fit(dataset(), epochs=2, steps_per_epoch=steps, callbacks=[note], verbose=0)
-    assert counts == ([3, 7] if steps else [9, 19])
+    assert counts == ([4, 8] if steps else [10, 20])
 
 
 @pytest.mark.parametrize("room", [0, 1e9])

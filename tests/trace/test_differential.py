@@ -58,9 +58,11 @@ def flat(results):
 
 
 @pytest.mark.parametrize("seed", range(200, 224))
-def test_ways_to_differentiate(seed, caplog):
+def test_ways_to_differentiate(seed, caplog, request):
     styles = random_programs.FIRST_ORDER + random_programs.SECOND_ORDER * HAS_EXACT_SECOND_ORDER
     stock, ours = (random_programs.draw(seed, styles) for _ in range(2))
+    if not random_programs.norms_of(ours.model):
+        request.applymarker(pytest.mark.stays_stock)
     wanted = stock.trace()(stock.batch)
     with (
         tf_fused_bn.enable(recompute=ours.recomputes),

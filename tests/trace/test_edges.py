@@ -266,6 +266,7 @@ def test_a_long_sum_in_bfloat16(compiles, tape, caplog):
     assert ("convolution + " in caplog.text) == (compiles and "after" in tape)
 
 
+@pytest.mark.stays_stock
 def test_a_layer_norm_under_xla_stays_stock():
     """tf_keras' calls the fused batch norm, which XLA then fuses with all around it."""
     norm, x = keras.layers.LayerNormalization(), tf.random.normal((2, 5, 8))

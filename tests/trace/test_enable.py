@@ -116,7 +116,13 @@ def fail(*args, **kwargs):
     [
         (patterns, "PATTERNS", (*patterns.PATTERNS, ("faulty", fail)), ["norm"]),
         (builder, "_arguments", fail, ["norm"]),
-        (norms, "normalize", fail, ["add+silu"] if IS_LEGACY else []),
+        pytest.param(
+            norms,
+            "normalize",
+            fail,
+            ["add+silu"] * IS_LEGACY,
+            marks=[pytest.mark.stays_stock] * (not IS_LEGACY),
+        ),
         (tapes, "_link", fail, ["add+silu", "norm"]),
         (whole_graph, "STEPS", (("faulty", fail),), ["add+silu"]),
     ],
@@ -620,3 +626,11 @@ def test_the_log_of_a_model_with_other_norms(caplog):
     with enable(), caplog.at_level(logging.INFO, "tf_fused_bn"):
         model.predict(X, verbose=0)
     assert "no batch norm, only 2 GroupNormalization and 1 LayerNormalization" in caplog.text
+
+
+def test_a_model_that_is_loaded_keeps_its_optimizer(tmp_path):
+    (model := residual_network()).compile("adam", "mse")
+    with enable():
+        model.train_on_batch(batch_for(model), np.ones((8, 2)))
+        model.save(tmp_path / "m.keras")
+        assert keras.models.load_model(tmp_path / "m.keras").optimizer.iterations == 1

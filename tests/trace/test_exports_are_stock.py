@@ -249,6 +249,7 @@ def litert_ops(block, trains, compiles, setting, folder):
     assert not stored_ops(folder)
     converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
     converter.target_spec.supported_ops.add(tf.lite.OpsSet.SELECT_TF_OPS)
+    converter.allow_custom_ops = True
     model = schema.ModelT.InitFromPackedBuf(converter.convert())
     if trains:
         return {code.customCode for code in model.operatorCodes} - {None}
@@ -259,6 +260,7 @@ LITERT_BLOCKS = {
     **BLOCKS,
     "tanh": lambda v, x: tf.tanh(v),
     "gelu": lambda v, x: keras.activations.gelu(v),
+    "gelu by erf": lambda v, x: 0.5 * v * (1 + tf.math.erf(v * 0.5**0.5)),
     "gelu_tanh": lambda v, x: keras.activations.gelu(v, True),
     "silu": lambda v, x: tf.nn.silu(v),
     "hard_silu": lambda v, x: v * tf.nn.relu6(v + 3) * (1 / 6),
@@ -276,6 +278,8 @@ def test_litert_needs_no_op_that_stocks_export_lacks(kind, trains, tmp_path):
         litert_ops(LITERT_BLOCKS[kind], trains, compiles, setting, tmp_path / str(index))
         for index, setting in enumerate([contextlib.nullcontext, enable])
     )
+    if b"Erfc" in stock:  # No runtime has that, so stock's export does not run at all.
+        stock.add(b"FlexErf")
     assert ours <= stock if trains else ours == stock
 
 

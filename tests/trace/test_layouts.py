@@ -1,5 +1,6 @@
 """The layout that the op runs in, on GPUs that these tests only pretend to have."""
 
+import contextlib
 import logging
 
 import pytest
@@ -93,9 +94,7 @@ def test_the_op_follows_the_convolution(
 
     block(x, x)
     traced = tf.function(step, jit_compile=True)
-    with enable():
-        if not is_enabled:
-            tf_fused_bn.disable()
+    with enable() if is_enabled else contextlib.nullcontext():
         graph = traced.get_concrete_function(x).graph
     ours = [op for op in live_ops(graph) if op.type in names.BATCH_NORMS]
     assert [op.get_attr("axis") for op in ours] == [[wanted]] * 2 and fusions(graph) == ["add+relu"]
@@ -142,8 +141,10 @@ def test_a_pool_runs_channels_first_too(tail, training, monkeypatch):
     ],
 )
 def test_xla_keeps_what_our_kernels_would_read_value_by_value(
-    gpu, side, channels, is_fused, monkeypatch
+    gpu, side, channels, is_fused, monkeypatch, request
 ):
+    if not is_fused:
+        request.applymarker(pytest.mark.stays_stock)
     monkeypatch.setattr(Target, "gpu_of", lambda _, op: gpu)
     model = keras.Sequential(
         [keras.Input((side, side, 3)), L.Conv2D(channels, 1), L.BatchNormalization()]
@@ -169,7 +170,9 @@ def test_folding_only_where_cudnn_then_does_all(gpu, activation, is_folded, monk
 
 @pytest.mark.parametrize("mixes", [False, True])
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
-def test_what_is_hidden_from_grappler(policy, mixes, monkeypatch):
+def test_what_is_hidden_from_grappler(policy, mixes, monkeypatch, request):
+    if IS_LEGACY and mixes and policy == "float32":
+        request.applymarker(pytest.mark.stays_stock)
     first, second, third = (L.Conv2D(4, 1, use_bias=False, dtype=policy) for _ in range(3))
     layers = [first, L.BatchNormalization(dtype=policy), second, L.ReLU(dtype=policy), third]
     model = keras.Sequential([keras.Input(X.shape[1:]), *layers])

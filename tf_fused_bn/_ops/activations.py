@@ -1,5 +1,6 @@
 """The activations: their names, and their formulas in plain TensorFlow ops."""
 
+import contextvars
 import inspect
 import sys
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 DEFAULT_NEGATIVE_SLOPE = 0.2
+IS_FOR_EXPORT = contextvars.ContextVar("is_for_export", default=False)
 
 
 def _gelu_tanh(v: tf.Tensor, _: float) -> tf.Tensor:
@@ -28,8 +30,16 @@ FORMULAS: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
     "mish": lambda v, _: v * tf.raw_ops.Tanh(x=tf.nn.softplus(v)),
     "elu": lambda v, _: tf.nn.elu(v),
 }
+# Less exact far below 0, but neither LiteRT nor ONNX has Erfc.
+EXPORTED_FORMULAS: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
+    "gelu": lambda v, _: 0.5 * v * (1 + tf.math.erf(v * 0.7071067811865476))
+}
 _ALIASES = {"linear": "none", "swish": "silu", "hard_swish": "hard_silu"}
 _FRAMEWORKS = ("keras", "tf_keras", "tensorflow")
+
+
+def formula(name: str) -> Callable[[tf.Tensor, float], tf.Tensor]:
+    return (FORMULAS | EXPORTED_FORMULAS if IS_FOR_EXPORT.get() else FORMULAS)[name]
 
 
 def _name_of(function: Any) -> str:

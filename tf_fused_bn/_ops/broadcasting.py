@@ -113,13 +113,15 @@ def broadcasting(op: Op) -> Op:
         shape = tf.broadcast_dynamic_shape(*(tf.shape(v) for v in (x, *side_input)))
         # An empty side input empties the result, but the statistics still see x.
         filled = tf.maximum(shape, tf.shape(x))
-        start, known = tf.zeros_like(shape), tf.broadcast_static_shape(x.shape, side_input[0].shape)
+        known = tf.broadcast_static_shape(x.shape, side_input[0].shape)
         whole = tf.broadcast_to(x, filled)
-        side = tf.pad(tf.broadcast_to(side_input[0], shape), tf.stack([start, filled - shape], 1))
+        side = tf.pad(
+            tf.broadcast_to(side_input[0], shape), tf.stack([0 * shape, filled - shape], 1)
+        )
         whole.set_shape(known)
         side.set_shape(known)
         y, mean, variance, *saved = op(x=whole, side_input=[side], **arguments)
-        y = tf.slice(y, start, shape)
+        y = tf.broadcast_to(y, shape)
         y.set_shape(known)
         if arguments["is_training"] and arguments["bessel"]:
             factor = arguments["exponential_avg_factor"]

@@ -23,7 +23,7 @@ def add_and_activate(
 ) -> tf.Tensor:
     if sides and not adds_after:
         v += sides[0]
-    v = activations.FORMULAS[activation](v, negative_slope)
+    v = activations.formula(activation)(v, negative_slope)
     return v + sides[0] if sides and adds_after else v
 
 
@@ -85,7 +85,7 @@ def with_input_steps(inputs: Operands, attributes: Attributes) -> Operands:
         return inputs
     if operands.is_given(inputs["input_bias"]):
         x += tf.cast(along_channels(inputs["input_bias"], x, attributes), x.dtype)
-    formula = activations.FORMULAS[attributes["input_activation"]]
+    formula = activations.formula(attributes["input_activation"])
     return inputs | {"x": formula(x, attributes["input_negative_slope"])}
 
 

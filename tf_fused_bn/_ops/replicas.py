@@ -1,11 +1,15 @@
 """Synchronized training on tf.distribute: the phases, around one all-reduce each way."""
 
+import contextvars
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_fused_bn._ops.library import raw_ops
+
+# Whether what is being traced ends before any all-reduce starts.
+RUNS_ALONE = contextvars.ContextVar("runs_alone", default=False)
 
 
 def count() -> int:
@@ -16,7 +20,7 @@ def count() -> int:
 
 def share_devices() -> bool:
     """Whether all-reduces may run beside our kernels."""
-    return bool(tf.distribute.get_strategy().num_replicas_in_sync > 1)
+    return bool(tf.distribute.get_strategy().num_replicas_in_sync > 1) and not RUNS_ALONE.get()
 
 
 def require() -> None:

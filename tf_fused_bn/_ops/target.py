@@ -1,6 +1,8 @@
-"""What a graph is for: the compiler, the device, and the size to assume where one is unknown."""
+"""What a graph is for: the compiler, the device and its memory, and the size to assume where one is unknown."""
 
+import contextvars
 import dataclasses
+import math
 
 import tensorflow as tf
 
@@ -9,16 +11,19 @@ from tf_fused_bn import _tensorflow
 Capability = tuple[int, int]
 
 _TYPICAL_SIZE = 32  # Of a batch, a height or a width.
+# Keras' loop sees the batches, and a trace that leaves their size open does not.
+BATCH_SIZE = contextvars.ContextVar[int | None]("batch_size", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
     is_xla: bool
+    batch_size: int | None = None
 
     @classmethod
     def current(cls) -> "Target":
         """Of the graph that is being traced, or of eager code."""
-        return cls(_tensorflow.is_under_xla())
+        return cls(_tensorflow.is_under_xla(), BATCH_SIZE.get())
 
     @property
     def has_gpu(self) -> bool:
@@ -38,6 +43,15 @@ class Target:
             "compute_capability"
         )
         return found
+
+    def free_bytes(self, op: tf.Operation) -> float:
+        """What TensorFlow may still allocate on the op's device. Only a GPU has a limit."""
+        gpus, device = tf.config.list_logical_devices("GPU"), tf.DeviceSpec.from_string(op.device)
+        if not gpus or device.device_type == "CPU":
+            return math.inf
+        name = gpus[min(device.device_index or 0, len(gpus) - 1)].name
+        in_use: int = tf.config.experimental.get_memory_info(name)["current"]
+        return _tensorflow.memory_limit(name) - in_use
 
     def elements(self, shape: tf.TensorShape) -> int:
         """For comparing sizes, and for thresholds."""

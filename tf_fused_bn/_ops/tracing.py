@@ -36,12 +36,12 @@ def fuses() -> bool:
 
 @_tensorflow.never_converted
 @contextlib.contextmanager
-def inside(scope: Scope) -> Iterator[None]:
-    token = SCOPE.set(scope)
+def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        SCOPE.reset(token)
+        variable.reset(token)
 
 
 @functools.cache

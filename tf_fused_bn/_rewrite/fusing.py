@@ -77,7 +77,7 @@ def _in_scope(cls: type, name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         outer, own = tracing.SCOPE.get() or tracing.Scope(True), vars(self)[_KEPT]
         fuses = own.fuses and outer.fuses and id(self) not in outer.kept
-        with tracing.inside(tracing.Scope(fuses, own.kept | outer.kept)):
+        with tracing.setting(tracing.SCOPE, tracing.Scope(fuses, own.kept | outer.kept)):
             return getattr(super(Fused, self), name)(*args, **kwargs)
 
     # Keras reads the arguments of `call`.

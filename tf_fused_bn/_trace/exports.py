@@ -10,18 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _keras, _tensorflow
+from tf_fused_bn._ops import tracing
 from tf_fused_bn._trace import lowering
 
 _IS_CONVERTING = contextvars.ContextVar("is_converting", default=False)
 _LOOP_BODY = contextvars.ContextVar[Any]("loop_body", default=None)
-
-
-def _with(variable: contextvars.ContextVar[Any], value: Any, action: Callable[[], Any]) -> Any:
-    token = variable.set(value)
-    try:
-        return action()
-    finally:
-        variable.reset(token)
 
 
 def save(
@@ -39,7 +32,8 @@ def save(
 
 def convert(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """LiteRT's converters may go by way of a SavedModel."""
-    return _with(_IS_CONVERTING, True, lambda: original(*args, **kwargs))
+    with tracing.setting(_IS_CONVERTING, True):
+        return original(*args, **kwargs)
 
 
 def freeze(original: Callable[..., Any], /, *, graph_def: Any, graph: Any, **kwargs: Any) -> Any:
@@ -52,13 +46,15 @@ def freeze(original: Callable[..., Any], /, *, graph_def: Any, graph: Any, **kwa
 
 def freeze_for_openvino(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     function = original(*args, **kwargs)
-    is_ours = lowering.is_needed(function.graph.as_graph_def())
-    return _tensorflow.frozen(function) if is_ours else function
+    traced = function if hasattr(function, "graph") else function.get_concrete_function()
+    is_ours = lowering.is_needed(traced.graph.as_graph_def())
+    return _tensorflow.frozen(traced) if is_ours else function
 
 
 def loop_over_dataset(original: Callable[..., Any], /, ds: Any, init_state: Any, body: Any) -> Any:
     """AutoGraph makes the body of `for batch in dataset` a function of tf.data."""
-    return _with(_LOOP_BODY, body, lambda: original(ds, init_state, body))
+    with tracing.setting(_LOOP_BODY, body):
+        return original(ds, init_state, body)
 
 
 def wrap_for_dataset(

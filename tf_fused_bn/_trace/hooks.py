@@ -23,6 +23,9 @@ def trace_function(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 def complete(graph: Any) -> None:
+    if tracing.RECOMPUTES.is_set():
+        with safety.net(f"Left {graph.name} out of the log"):
+            report.warn_of_inner_gradients(graph)
     if fused := fusion.detach(graph):
         with safety.net(f"Left the rest of {graph.name} unfused"):
             _rewrite(fused)

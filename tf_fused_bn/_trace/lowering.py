@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import exported, names, operands, stand_ins, tracing
+from tf_fused_bn._ops import activations, exported, names, operands, stand_ins, tracing
 
 _OURS = (*names.BATCH_NORMS, *names.CONVERSIONS)
 
@@ -66,7 +66,7 @@ class _Body:
     def call_stand_ins(self, made: dict[str, Any], keeps_own: bool, is_function: bool) -> None:
         """`made` has the functions so far. Equal ops share one."""
         read = {*self._results.values(), *(name for node in self._nodes for name in node.input)}
-        renamed = {}
+        renamed: dict[str, str] = {}
         for node in (node for node in self._nodes if node.op in _OURS):
             op = self._graph.get_operation_by_name(node.name)
             wanted = [name for name, v in operands.outputs(op).items() if self._name(v) in read]
@@ -78,7 +78,8 @@ class _Body:
             settings = {name: op.get_attr(name) for name in sorted(node.attr) if name[0] != "_"}
             key = repr((op.type, settings, [value.shape for value in op.inputs], wanted))
             if key not in made:
-                made[key] = stand_ins.function_for(op, compute)
+                with tracing.setting(activations.IS_FOR_EXPORT, True):
+                    made[key] = stand_ins.function_for(op, compute)
             for name in settings:
                 del node.attr[name]
             node.op = "PartitionedCall"

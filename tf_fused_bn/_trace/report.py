@@ -75,7 +75,18 @@ def log(graph: Any, chains: list[Chain], accounted: Collection[tf.Operation]) ->
         LOG.info("%s", "\n".join(lines))
 
 
-def log_recomputed(name: str, count: int, freed: int | None) -> None:
+def log_recomputed(name: str, count: int, freed: int | None, is_to_fit: bool) -> None:
     amount = "an amount that depends on the images' size" if freed is None else f"{freed:,} bytes"
     tensors = "1 tensor" if count == 1 else f"{count} tensors"
-    LOG.info("%s: recomputes %s, which frees %s per sample.", name, tensors, amount)
+    why = " to fit in memory" if is_to_fit else ""
+    LOG.info("%s: recomputes %s%s, which frees %s per sample.", name, tensors, why, amount)
+
+
+def warn_of_inner_gradients(graph: Any) -> None:
+    if call := next(leftovers.calls_that_keep_their_values(graph), None):
+        LOG.warning(
+            "%s: recompute=True saves nothing in %s, since that is a tf.function which the tape is "
+            "outside of. Remove that tf.function: the one around the tape traces its code anyway.",
+            graph.name,
+            call.name,
+        )

@@ -137,7 +137,7 @@ def call_kept(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs:
     scope = tracing.SCOPE.get()
     if scope is None or not scope.fuses or id(layer) not in scope.kept:
         return original(layer, *args, **kwargs)
-    with tracing.inside(tracing.Scope(False)):
+    with tracing.setting(tracing.SCOPE, tracing.Scope(False)):
         if not tf.inside_function():
             return original(layer, *args, **kwargs)
         with _tensorflow.added_ops(tf.compat.v1.get_default_graph()) as ops:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fused_bn import _keras, _tensorflow
-from tf_fused_bn._keras import compiled, loop, norms
+from tf_fused_bn._keras import compiled, loop, norms, replicas
 from tf_fused_bn._ops import tracing
 from tf_fused_bn._ops.tracing import IS_ENABLED, RECOMPUTES
 from tf_fused_bn._patches import LOCK, Part
@@ -85,6 +85,7 @@ _MODELS = [
     for package in _keras.PACKAGES
 ]
 LOOP = Part("the loop of `fit`", loop.REPLACEMENTS)
+_REPLICAS = Part("jit_compile=True under a strategy", replicas.REPLACEMENTS)
 _KEPT_LAYERS = [
     Part("only the batch norms in `keep`", {f"{package}:layers.Layer.__call__": stock.call_kept})
     for package in _keras.PACKAGES
@@ -100,7 +101,7 @@ def _update() -> None:
         _PASS.switch(works or bool(_open_traces))
         for part in _NORMS:
             part.switch(works)
-        for part in _MODELS:
+        for part in (*_MODELS, _REPLICAS):
             part.switch(works and IS_ENABLED.is_set())
         LOOP.switch(works and IS_ENABLED.is_set() and "loop" not in skips.skipped())
         for part in _KEPT_LAYERS:

@@ -2,7 +2,7 @@
 
 Keras fetches a batch, copies it, runs the step and reads its logs, one after the other. Its loop stays
 as it is here, but gets `batches` that came early, and hands over `logs` that it need not wait for.
-The first step is all stock's, and shows whether the model runs our op.
+Nothing overlaps the first step, which shows whether the model runs our op, and in how much memory.
 """
 
 import contextlib
@@ -20,6 +20,8 @@ import tensorflow as tf
 from tf_fused_bn._keras import graph, is_keras_own, norms
 from tf_fused_bn._keras.loop import logs
 from tf_fused_bn._keras.loop.batches import Batches
+from tf_fused_bn._ops import tracing
+from tf_fused_bn._ops.target import BATCH_SIZE
 
 _LOG = logging.getLogger("tf_fused_bn")
 _EPOCHS = "keras.src.backend.tensorflow.trainer:TFEpochIterator"
@@ -41,33 +43,48 @@ class _Run:
         self._defers: bool | None = None
 
     @functools.cached_property
-    def device(self) -> str | None:
-        """The GPU to keep busy, if any."""
+    def _has_norm_on_gpu(self) -> bool:
+        return any(map(norms.is_stock_norm, graph.descendants(self.model))) and bool(
+            gpu_of(self.model)
+        )
+
+    @functools.cached_property
+    def _device(self) -> str | None:
+        """After the first step: the GPU to keep busy, if any."""
+        return gpu_of(self.model) if runs_our_op(self.model) else None
+
+    def _is_traced_by_keras(self) -> bool:
+        """A step function of the user's own may expect anything of its iterator."""
         model = self.model
-        is_distributed = model._distribute_strategy is not None or tf.distribute.has_strategy()
-        if is_distributed or model.run_eagerly or tf.config.functions_run_eagerly():
-            return None
-        return gpu_of(model) if runs_our_op(model) else None
+        is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
+        # Between workers, fetching is a collective, and those must run in one order everywhere.
+        is_local = model._distribute_strategy is None and not tf.distribute.has_strategy()
+        is_local |= type(model.distribute_strategy) is tf.distribute.MirroredStrategy
+        return is_local and not is_eager and is_keras_own(getattr(model, f"{self.kind}_function"))
 
     def is_overlapped(self) -> bool:
-        """A step function of the user's own may expect anything of its iterator."""
-        is_stock_step = is_keras_own(getattr(self.model, f"{self.kind}_function"))
-        return self._steps > 1 and is_stock_step and self.device is not None
+        return self._steps > 1 and self._is_traced_by_keras() and self._device is not None
 
     def batches(self, step: int, source: Any) -> Any:
         """What Keras' step gets in the place of its iterator."""
         self._steps += 1
-        state = vars(self.epochs)
-        if not self.is_overlapped() or not _COUNTS <= state.keys():
+        state, is_first = vars(self.epochs), self._steps == 1
+        # Given the first batch itself, the trace knows its size, and so the memory that it needs.
+        is_ours = self._has_norm_on_gpu if is_first else self._device is not None
+        if not is_ours or not self._is_traced_by_keras() or not _COUNTS <= state.keys():
             return source
         if _BATCHES not in state or state[_BATCHES].source is not source:
-            state[_BATCHES] = Batches(source, self.device or "")
+            state[_BATCHES] = Batches(source)
         batches = state[_BATCHES]
         if self._fetcher is None:
             self._fetcher = ThreadPoolExecutor(1, "tf_fused_bn_batches")
             self._threads.callback(batches.forget_cancelled)
             self._threads.callback(self._fetcher.shutdown, cancel_futures=True)
         batches.fetcher, batches.due = self._fetcher, _batches_left(self.epochs, step)
+        if is_first:
+            batches.due = min(batches.due, self.epochs.steps_per_execution)
+        elif isinstance(source, tf.data.Iterator):  # A strategy's iterator copies them itself.
+            batches.device = self._device
         return batches
 
     def late_logs(self, callbacks: list[Any]) -> logs.LateLogs | None:
@@ -123,11 +140,8 @@ def _batches_left(epochs: Any, step: int) -> float:
 
 
 def _run(kind: str, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    token = _RUN.set(_Run(model, kind))
-    try:
+    with tracing.setting(_RUN, _Run(model, kind)), tracing.setting(BATCH_SIZE, None):
         return original(model, *args, **kwargs)
-    finally:
-        _RUN.reset(token)
 
 
 @contextlib.contextmanager

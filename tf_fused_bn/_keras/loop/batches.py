@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
+from tf_fused_bn._ops.target import BATCH_SIZE
 
 # A copy waits for the GPU's work so far, so it overlaps only with the step after that.
 _MOST_WAITING = 2
@@ -23,12 +24,13 @@ class Batches:
         source: The iterator that Keras made.
         due: How many more batches the epoch takes. None is fetched past those.
         fetcher: One thread.
+        device: Where to copy them, if anywhere.
     """
 
-    def __init__(self, source: Iterator[Any], device: str) -> None:
+    def __init__(self, source: Iterator[Any]) -> None:
         self.source, self.due = source, math.inf
         self.fetcher: Executor | None = None
-        self._device = device
+        self.device: str | None = None
         self._waiting: collections.deque[Future[Any]] = collections.deque()
         self._room: float | None = None
 
@@ -44,7 +46,10 @@ class Batches:
         first = self._waiting.popleft()
         self.due -= 1
         self._fill(min(_MOST_WAITING, self.due))
-        return first.result()
+        batch = first.result()
+        sizes = [v.shape[0] for v in tf.nest.flatten(batch) if _is_dense(v) and v.shape.rank]
+        BATCH_SIZE.set(max([*sizes[:1], BATCH_SIZE.get() or 0]))
+        return batch
 
     def forget_cancelled(self) -> None:
         """After the fetcher has ended. What it did fetch stays, should training go on."""
@@ -57,15 +62,15 @@ class Batches:
 
     def _fetch(self) -> Any:
         batch = next(self.source)
-        if self._has_room_for(batch):
-            with contextlib.suppress(tf.errors.ResourceExhaustedError), tf.device(self._device):
+        if (device := self.device) and self._has_room_for(batch, device):
+            with contextlib.suppress(tf.errors.ResourceExhaustedError), tf.device(device):
                 return tf.nest.map_structure(lambda v: copied(v) if _is_dense(v) else v, batch)
         return batch
 
-    def _has_room_for(self, batch: Any) -> bool:
+    def _has_room_for(self, batch: Any, device: str) -> bool:
         """A step has run by now, so its peak is known."""
         if self._room is None:
-            self._room = spare_bytes(self._device)
+            self._room = spare_bytes(device)
         values = filter(_is_dense, tf.nest.flatten(batch))
         size: int = sum(value.shape.num_elements() * value.dtype.size for value in values)
         return (_MOST_WAITING + 1) * size <= self._room
