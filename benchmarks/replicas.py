@@ -15,7 +15,7 @@ from benchmarks import rounds
 from benchmarks.rows import Row
 
 _REPLICAS = flags.DEFINE_integer("replicas", 2, "The number of logical GPUs.", 1)
-_MEGABYTES = flags.DEFINE_integer("megabytes", 16384, "Of each.", 1)
+_MEGABYTES = flags.DEFINE_integer("megabytes", 24576, "Of each.", 1)
 _BATCH = 64
 # The variant of benchmarks.fit, whether it is compiled with jit_compile=True, and autoclustering.
 _VARIANTS = {

@@ -25,8 +25,8 @@ class Unit(L.Layer):
 
     def __init__(self, norm=None, **kwargs):
         super().__init__(**kwargs)
-        self.conv = L.Conv2D(4, 1, bias_initializer="ones")
-        self.norm = norm or L.BatchNormalization(momentum=0.5)
+        self.conv = L.Conv2D(4, 1, bias_initializer="ones", **kwargs)
+        self.norm = norm or L.BatchNormalization(momentum=0.5, **kwargs)
 
     def values(self, x, training=True):
         convolved = self.conv(x)

@@ -17,6 +17,7 @@ def test_on_two_logical_devices(check):
         kind, check = sys.argv[1:]
         two = [tf.config.LogicalDeviceConfiguration(512 if kind == "GPU" else None)] * 2
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices(kind)[0], two)
+        tf.config.experimental.enable_tensor_float_32_execution(False)
         from tests import compiled_replicas
         # NCCL needs two physical GPUs.
         devices, across = [f"{kind}:0", f"{kind}:1"], tf.distribute.ReductionToOneDevice()

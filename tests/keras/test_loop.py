@@ -38,7 +38,7 @@ def seen(monkeypatch):
 
         monkeypatch.setattr(cls, method, counted)
 
-    counting(batches.Batches, "_fetch", "batches")
+    counting(batches.Batches, "_copy", "batches")
     counting(logs.LateLogs, "add", "logs")
     if not HAS_GPU:
         monkeypatch.setattr(loop, "gpu_of", lambda model: model.weights[0].value.device)

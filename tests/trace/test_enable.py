@@ -215,9 +215,11 @@ def test_cond_and_while_loop(compiles):
                 lambda _: True, lambda v: [layer(v, training=training)], [x], maximum_iterations=2
             )[0]
 
-        return gradients(layer, x, forward)
+        return gradients(layer, tf.cast(x, "float64"), forward)
 
-    assert set(fusions(compare(function, jit_compile=compiles))) == {"add+silu"}
+    # In float32, stock's gradient of the bias is more rounding noise than the comparison allows.
+    graph = compare(function, make=lambda: Unit(dtype="float64"), jit_compile=compiles)
+    assert set(fusions(graph)) == {"add+silu"}
 
 
 def test_a_tape_outside_the_function():

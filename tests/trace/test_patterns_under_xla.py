@@ -30,7 +30,10 @@ def test_nan_passes_a_convolution_and_a_frozen_norm_under_xla(policy, adds):
     function(images)
     with tf_fused_bn.enable():
         results = tf.function(function, jit_compile=True)(images)
-    assert [np.isnan(y).sum() for y in results] == [16] * len(names)
+    # Under XLA, TensorFlow 2.20's own relu6 turns NaN into 0 on the CPU.
+    alone = tf.function(lambda v: [getattr(tf.nn, name)(v) for name in names], jit_compile=True)
+    wanted = [16 * np.isnan(y).sum() for y in alone(images[0])]
+    assert [np.isnan(y).sum() for y in results] == wanted and wanted[0] == 16
 
 
 @pytest.mark.parametrize("is_called", [False, True])

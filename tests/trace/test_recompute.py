@@ -279,6 +279,8 @@ def test_the_log(caplog):
 
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 def test_the_saving(mode):
+    if mode == "xla" and tf.__version__ < "2.21":
+        pytest.skip("this XLA computes a repeated value only once on the CPU, despite a barrier")
     printed = run_python(
         """
         import sys, tensorflow as tf, tf_fused_bn

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import CancelledError, Executor, Future
 from typing import Any
 
 import tensorflow as tf
@@ -12,8 +12,9 @@ import tensorflow as tf
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops.target import BATCH_SIZE
 
-# A copy waits for the GPU's work so far, so it overlaps only with the step after that.
-_MOST_WAITING = 2
+# A copy waits for the GPU's work so far, so it overlaps only with the step after that. Each has its
+# own thread: one that began when the last had ended would wait for a later step.
+MOST_WAITING = 2
 _USABLE_SHARE = 0.9  # Of the memory. The allocator cannot fill all of it.
 
 
@@ -23,13 +24,15 @@ class Batches:
     Attributes:
         source: The iterator that Keras made.
         due: How many more batches the epoch takes. None is fetched past those.
-        fetcher: One thread.
+        fetcher: One thread, which keeps the order.
+        copiers: Threads that are never cancelled, since they hold fetched batches.
         device: Where to copy them, if anywhere.
     """
 
     def __init__(self, source: Iterator[Any]) -> None:
         self.source, self.due = source, math.inf
         self.fetcher: Executor | None = None
+        self.copiers: Executor | None = None
         self.device: str | None = None
         self._waiting: collections.deque[Future[Any]] = collections.deque()
         self._room: float | None = None
@@ -45,23 +48,25 @@ class Batches:
         self._fill(1)
         first = self._waiting.popleft()
         self.due -= 1
-        self._fill(min(_MOST_WAITING, self.due))
+        self._fill(min(MOST_WAITING, self.due))
         batch = first.result()
         sizes = [v.shape[0] for v in tf.nest.flatten(batch) if _is_dense(v) and v.shape.rank]
         BATCH_SIZE.set(max([*sizes[:1], BATCH_SIZE.get() or 0]))
         return batch
 
     def forget_cancelled(self) -> None:
-        """After the fetcher has ended. What it did fetch stays, should training go on."""
-        self._waiting = collections.deque(one for one in self._waiting if not one.cancelled())
+        """After the threads have ended. What they did fetch stays, should training go on."""
+        fetched = (one for one in self._waiting if not isinstance(one.exception(), CancelledError))
+        self._waiting = collections.deque(fetched)
 
     def _fill(self, count: float) -> None:
-        assert self.fetcher
+        assert self.fetcher and self.copiers
         while len(self._waiting) < count:
-            self._waiting.append(self.fetcher.submit(self._fetch))
+            fetched = self.fetcher.submit(next, self.source)
+            self._waiting.append(self.copiers.submit(self._copy, fetched))
 
-    def _fetch(self) -> Any:
-        batch = next(self.source)
+    def _copy(self, fetched: Future[Any]) -> Any:
+        batch = fetched.result()
         if (device := self.device) and self._has_room_for(batch, device):
             with contextlib.suppress(tf.errors.ResourceExhaustedError), tf.device(device):
                 return tf.nest.map_structure(lambda v: copied(v) if _is_dense(v) else v, batch)
@@ -73,7 +78,7 @@ class Batches:
             self._room = spare_bytes(device)
         values = filter(_is_dense, tf.nest.flatten(batch))
         size: int = sum(value.shape.num_elements() * value.dtype.size for value in values)
-        return (_MOST_WAITING + 1) * size <= self._room
+        return (MOST_WAITING + 1) * size <= self._room
 
 
 def _is_dense(value: Any) -> bool:
