@@ -24,6 +24,7 @@ _VARIANTS = {
     "enable()": ("enable", False, False),
     "enable(), jit_compile=True": ("enable", True, False),
 }
+_ALONE = "enable(), with no strategy"
 
 
 def main(argv: Sequence[str]) -> None:
@@ -49,16 +50,19 @@ def main(argv: Sequence[str]) -> None:
     # NCCL needs several physical GPUs.
     strategy = tf.distribute.MirroredStrategy(None, tf.distribute.ReductionToOneDevice())
     timers: dict[str, rounds.Timer] = {}
-    for name, (variant, compiles, clusters) in _VARIANTS.items():
+    alone = {_ALONE: ("enable", True, False)} if _REPLICAS.value == 1 else {}
+    for name, (variant, compiles, clusters) in (_VARIANTS | alone).items():
         row = Row(argv[1], compiles=compiles, batch=_BATCH * _REPLICAS.value)
         with clustering(clusters):
-            one = training.Training(row, variant, strategy)
+            one = training.Training(row, variant, None if name == _ALONE else strategy)
         timers[name] = functools.partial(timed, one, variant, clusters)
+        timers[name](10)  # Autoclustering compiles only what has run a few times.
         print(f"{name}: loss {one.loss:.3f}", flush=True)
-    times = rounds.measure(timers)
+    times = rounds.measure(timers, seconds=3)
     print(f"{argv[1]} on {_REPLICAS.value}, with {one.gradient_bytes / 1e6:.0f} MB of gradients")
+    first = next(iter(times.values()))
     for name, time in times.items():
-        print(f"  {name:30}{time} {times['stock'].seconds / time.seconds:.2f}x")
+        print(f"  {name:30}{time} {first.seconds / time.seconds:.2f}x")
 
 
 if __name__ == "__main__":

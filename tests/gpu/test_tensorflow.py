@@ -14,6 +14,7 @@ import tf_fused_bn  # noqa: E402
 from tests.models import L, residual_network  # noqa: E402
 from tests.support import assert_close, run_python  # noqa: E402
 from tf_fused_bn._keras import keras  # noqa: E402
+from tf_fused_bn._ops import names  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("tensorflow_gpu")
 
@@ -58,7 +59,7 @@ def test_placement_without_transposes(policy):
     model, x = convolutions(policy)
     with tf_fused_bn.enable():
         nodes = executed_nodes(training_step(model), x)
-    ours = [node for node in nodes if node.op in ("FusedBatchNormEx", "FusedBatchNormGradEx")]
+    ours = [node for node in nodes if node.op in (names.STEPS, names.STEPS_GRADIENT)]
     assert len(ours) == 8 and all("GPU" in node.device for node in ours)
     assert [node.name for node in nodes if node.op == "Transpose"] == []
 

@@ -19,7 +19,11 @@ with_and_without_onednn = pytest.mark.parametrize("onednn", ["1", "0"])
 
 
 def in_a_process(check, onednn, *arguments):
-    code = f"from tests.trace import test_executed as t; t.{check.__name__}(*{arguments!r})"
+    code = f"""
+        from tests.trace import test_executed as t
+        t.tf.config.experimental.enable_tensor_float_32_execution(False)
+        t.{check.__name__}(*{arguments!r})
+    """
     run_python(code, TF_ENABLE_ONEDNN_OPTS=onednn)
 
 
@@ -80,7 +84,9 @@ def check_biased_shortcuts():
 
     stock, wanted = changes(stock_block, contextlib.nullcontext, False)
     for compiles in (False, True):
-        assert_each_close(changes(stock_block, tf_fused_bn.enable, compiles)[1], wanted, 2e-4)
+        model, found = changes(stock_block, tf_fused_bn.enable, compiles)
+        assert_each_close(found, wanted, 2e-4)
+        assert compiles or tf_fused_bn._keras.loop.runs_our_op(model)
     own, _ = changes(own_block, contextlib.nullcontext, False)
     for found, right in zip(of_convolutions(own), of_convolutions(stock), strict=True):
         assert_close(found, right, 2e-4)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Executor, Future
@@ -66,17 +67,18 @@ class Batches:
             self._waiting.append(self.copiers.submit(self._copy, fetched))
 
     def _copy(self, fetched: Future[Any]) -> Any:
-        batch = fetched.result()
-        if (device := self.device) and self._has_room_for(batch, device):
-            with contextlib.suppress(tf.errors.ResourceExhaustedError), tf.device(device):
-                return tf.nest.map_structure(lambda v: copied(v) if _is_dense(v) else v, batch)
+        batch, device = fetched.result(), self.device
+        values = [v for v in tf.nest.flatten(batch) if _is_dense(v) and "GPU" not in v.device]
+        if device and values and self._has_room_for(values, device):
+            with contextlib.suppress(tf.errors.ResourceExhaustedError):
+                copies = dict(zip(map(id, values), copied(values, device), strict=True))
+                return tf.nest.map_structure(lambda value: copies.get(id(value), value), batch)
         return batch
 
-    def _has_room_for(self, batch: Any, device: str) -> bool:
+    def _has_room_for(self, values: list[tf.Tensor], device: str) -> bool:
         """A step has run by now, so its peak is known."""
         if self._room is None:
             self._room = spare_bytes(device)
-        values = filter(_is_dense, tf.nest.flatten(batch))
         size: int = sum(value.shape.num_elements() * value.dtype.size for value in values)
         return (MOST_WAITING + 1) * size <= self._room
 
@@ -85,9 +87,26 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_integer)
 
 
-def copied(value: tf.Tensor) -> tf.Tensor:
-    """To the current device. An op lets other threads run while it waits."""
-    return tf.raw_ops.Identity(input=value)
+def copied(values: list[tf.Tensor], device: str) -> list[tf.Tensor]:
+    with tf.device("CPU:0"):  # Or they would be copied as arguments.
+        return list(_copier(tuple(value.dtype for value in values), device)(*values))
+
+
+@functools.cache
+def _copier(dtypes: tuple[tf.DType, ...], device: str) -> Any:
+    """By way of pinned memory, since a copy from other memory holds up the step's launches.
+
+    In a graph, TensorFlow pins a result that goes to a GPU.
+    """
+
+    def copy(*values: tf.Tensor) -> list[tf.Tensor]:
+        with tf.device("CPU:0"):
+            pinned = [tf.raw_ops.DeepCopy(x=value) for value in values]
+        with tf.device(device):
+            return list(map(tf.identity, pinned))
+
+    specs = [tf.TensorSpec(None, dtype) for dtype in dtypes]
+    return tf.function(copy, autograph=False).get_concrete_function(*specs)
 
 
 def spare_bytes(device: str) -> float:
