@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from tf_fused_bn._keras import graph, is_keras_own, norms
 from tf_fused_bn._keras.loop import logs
-from tf_fused_bn._keras.loop.batches import MOST_WAITING, Batches
+from tf_fused_bn._keras.loop.batches import Batches
 from tf_fused_bn._ops import tracing
 from tf_fused_bn._ops.target import BATCH_SIZE
 
@@ -39,7 +39,6 @@ class _Run:
         self._steps = 0
         self._threads = contextlib.ExitStack()
         self._fetcher: ThreadPoolExecutor | None = None
-        self._copiers: ThreadPoolExecutor | None = None
         self._logs: logs.LateLogs | None = None
         self._defers: bool | None = None
 
@@ -79,12 +78,9 @@ class _Run:
         batches = state[_BATCHES]
         if self._fetcher is None:
             self._fetcher = ThreadPoolExecutor(1, "tf_fused_bn_batches")
-            self._copiers = ThreadPoolExecutor(MOST_WAITING + 1, "tf_fused_bn_copies")
             self._threads.callback(batches.forget_cancelled)
-            self._threads.enter_context(self._copiers)
             self._threads.callback(self._fetcher.shutdown, cancel_futures=True)
-        batches.fetcher, batches.copiers = self._fetcher, self._copiers
-        batches.due = _batches_left(self.epochs, step)
+        batches.fetcher, batches.due = self._fetcher, _batches_left(self.epochs, step)
         if is_first:
             batches.due = min(batches.due, self.epochs.steps_per_execution)
         elif isinstance(source, tf.data.Iterator):  # A strategy's iterator copies them itself.

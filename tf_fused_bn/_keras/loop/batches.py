@@ -2,10 +2,9 @@
 
 import collections
 import contextlib
-import functools
 import math
 from collections.abc import Iterator
-from concurrent.futures import CancelledError, Executor, Future
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import tensorflow as tf
@@ -13,9 +12,8 @@ import tensorflow as tf
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops.target import BATCH_SIZE
 
-# A copy waits for the GPU's work so far, so it overlaps only with the step after that. Each has its
-# own thread: one that began when the last had ended would wait for a later step.
-MOST_WAITING = 2
+# A copy waits for the GPU's work so far, so it overlaps only with the step after that.
+_MOST_WAITING = 2
 _USABLE_SHARE = 0.9  # Of the memory. The allocator cannot fill all of it.
 
 
@@ -25,15 +23,13 @@ class Batches:
     Attributes:
         source: The iterator that Keras made.
         due: How many more batches the epoch takes. None is fetched past those.
-        fetcher: One thread, which keeps the order.
-        copiers: Threads that are never cancelled, since they hold fetched batches.
+        fetcher: One thread.
         device: Where to copy them, if anywhere.
     """
 
     def __init__(self, source: Iterator[Any]) -> None:
         self.source, self.due = source, math.inf
         self.fetcher: Executor | None = None
-        self.copiers: Executor | None = None
         self.device: str | None = None
         self._waiting: collections.deque[Future[Any]] = collections.deque()
         self._room: float | None = None
@@ -49,64 +45,44 @@ class Batches:
         self._fill(1)
         first = self._waiting.popleft()
         self.due -= 1
-        self._fill(min(MOST_WAITING, self.due))
+        self._fill(min(_MOST_WAITING, self.due))
         batch = first.result()
         sizes = [v.shape[0] for v in tf.nest.flatten(batch) if _is_dense(v) and v.shape.rank]
         BATCH_SIZE.set(max([*sizes[:1], BATCH_SIZE.get() or 0]))
         return batch
 
     def forget_cancelled(self) -> None:
-        """After the threads have ended. What they did fetch stays, should training go on."""
-        fetched = (one for one in self._waiting if not isinstance(one.exception(), CancelledError))
-        self._waiting = collections.deque(fetched)
+        """After the fetcher has ended. What it did fetch stays, should training go on."""
+        self._waiting = collections.deque(one for one in self._waiting if not one.cancelled())
 
     def _fill(self, count: float) -> None:
-        assert self.fetcher and self.copiers
+        assert self.fetcher
         while len(self._waiting) < count:
-            fetched = self.fetcher.submit(next, self.source)
-            self._waiting.append(self.copiers.submit(self._copy, fetched))
+            self._waiting.append(self.fetcher.submit(self._fetch))
 
-    def _copy(self, fetched: Future[Any]) -> Any:
-        batch, device = fetched.result(), self.device
-        values = [v for v in tf.nest.flatten(batch) if _is_dense(v) and "GPU" not in v.device]
-        if device and values and self._has_room_for(values, device):
-            with contextlib.suppress(tf.errors.ResourceExhaustedError):
-                copies = dict(zip(map(id, values), copied(values, device), strict=True))
-                return tf.nest.map_structure(lambda value: copies.get(id(value), value), batch)
+    def _fetch(self) -> Any:
+        batch = next(self.source)
+        if (device := self.device) and self._has_room_for(batch, device):
+            with contextlib.suppress(tf.errors.ResourceExhaustedError), tf.device(device):
+                return tf.nest.map_structure(lambda v: copied(v) if _is_dense(v) else v, batch)
         return batch
 
-    def _has_room_for(self, values: list[tf.Tensor], device: str) -> bool:
+    def _has_room_for(self, batch: Any, device: str) -> bool:
         """A step has run by now, so its peak is known."""
         if self._room is None:
             self._room = spare_bytes(device)
+        values = filter(_is_dense, tf.nest.flatten(batch))
         size: int = sum(value.shape.num_elements() * value.dtype.size for value in values)
-        return (MOST_WAITING + 1) * size <= self._room
+        return (_MOST_WAITING + 1) * size <= self._room
 
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_integer)
 
 
-def copied(values: list[tf.Tensor], device: str) -> list[tf.Tensor]:
-    with tf.device("CPU:0"):  # Or they would be copied as arguments.
-        return list(_copier(tuple(value.dtype for value in values), device)(*values))
-
-
-@functools.cache
-def _copier(dtypes: tuple[tf.DType, ...], device: str) -> Any:
-    """By way of pinned memory, since a copy from other memory holds up the step's launches.
-
-    In a graph, TensorFlow pins a result that goes to a GPU.
-    """
-
-    def copy(*values: tf.Tensor) -> list[tf.Tensor]:
-        with tf.device("CPU:0"):
-            pinned = [tf.raw_ops.DeepCopy(x=value) for value in values]
-        with tf.device(device):
-            return list(map(tf.identity, pinned))
-
-    specs = [tf.TensorSpec(None, dtype) for dtype in dtypes]
-    return tf.function(copy, autograph=False).get_concrete_function(*specs)
+def copied(value: tf.Tensor) -> tf.Tensor:
+    """To the current device. An op lets other threads run while it waits."""
+    return tf.raw_ops.Identity(input=value)
 
 
 def spare_bytes(device: str) -> float:

@@ -11,6 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_fused_bn._keras.loop.batches import copied
+
 _MOST_UNREAD = 3  # Steps.
 # A read waits for all work that the GPU has when it begins. So each begins at once, in its own thread.
 READERS = 32
@@ -68,6 +70,5 @@ class LateLogs:
 
 
 def _read(value: tf.Tensor) -> tf.Tensor:
-    """An op lets other threads run while it waits."""
     with tf.device("CPU"):
-        return tf.raw_ops.Identity(input=value)
+        return copied(value)
