@@ -18,6 +18,9 @@ import tf_fused_bn
 from examples import digits
 
 _STEPS = flags.DEFINE_integer("steps", 100, "Of training.", 1)
+_COMPILES = flags.DEFINE_bool(
+    "jit_compile", False, "Uses `fit` under XLA instead, where each worker has its own statistics."
+)
 _BATCH = 32  # Of both workers together.
 
 
@@ -25,13 +28,26 @@ def _work() -> None:
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     tf_fused_bn.enable()
     train, test = digits.load()
+    batches = tf.data.Dataset.from_tensor_slices(train).repeat().batch(_BATCH).take(_STEPS.value)
     with strategy.scope():
-        model = digits.classifier(digits.backbone(synchronized=True))
+        model = digits.classifier(digits.backbone(synchronized=not _COMPILES.value))
         optimizer = tf.keras.optimizers.Adam(
             tf.keras.optimizers.schedules.CosineDecay(3e-3, _STEPS.value)
         )
         optimizer.build(model.trainable_weights)
+    (_fit if _COMPILES.value else _loop)(strategy, model, optimizer, batches)
+    accuracy = (model(test[0]).numpy().argmax(1) == test[1]).mean()
+    print(f"Worker {strategy.cluster_resolver.task_id}: accuracy {accuracy:.3f}")
 
+
+def _fit(strategy: Any, model: Any, optimizer: Any, batches: Any) -> None:
+    with strategy.scope():
+        loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(optimizer, loss, jit_compile=True)
+    model.fit(batches, verbose=0)
+
+
+def _loop(strategy: Any, model: Any, optimizer: Any, batches: Any) -> None:
     def step(images: Any, labels: Any) -> None:
         with tf.GradientTape() as tape:
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
@@ -42,11 +58,8 @@ def _work() -> None:
         optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
 
     run = tf.function(lambda batch: strategy.run(step, batch))
-    batches = tf.data.Dataset.from_tensor_slices(train).repeat().batch(_BATCH).take(_STEPS.value)
     for batch in strategy.experimental_distribute_dataset(batches):
         run(batch)
-    accuracy = (model(test[0]).numpy().argmax(1) == test[1]).mean()
-    print(f"Worker {strategy.cluster_resolver.task_id}: accuracy {accuracy:.3f}")
 
 
 def main(_: Sequence[str]) -> int:

@@ -111,6 +111,14 @@ def check_accumulation(strategy):
     assert_in_step(strategy, model)
 
 
+def check_one_replica(strategy):
+    one = tf.distribute.MirroredStrategy(strategy.extended.worker_devices[:1])
+    check_like_stock(one, ["loss scaling"])
+    check_accumulation(one)
+    with tf_fused_bn.enable():
+        assert compiled(one, O.SGD, True).jit_compile
+
+
 def check_an_overflow_on_one_replica(strategy):
     x = np.concatenate([X[:7], [[np.inf] * 3]]).astype("float32")
     with tf_fused_bn.enable():

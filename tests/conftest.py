@@ -36,11 +36,13 @@ def enable_takes_effect(request, monkeypatch):
 
     @functools.wraps(normalize)
     def counted(*args):
+        results = normalize(*args)
         fused.append(tracing.fuses())
-        return normalize(*args)
+        return results
 
     monkeypatch.setattr(functions, "normalize", counted)
     monkeypatch.setattr(tracing.IS_ENABLED, "set", lambda: enabled.append(switch_on()))
     yield
     if enabled:
-        assert any(fused) != bool(request.node.get_closest_marker("stays_stock"))
+        marker = request.node.get_closest_marker("stays_stock")
+        assert any(fused) != bool(marker and all(marker.args))

@@ -27,9 +27,11 @@ def test_fine_tuning():
 
 @pytest.mark.slow
 @unless_brief
-def test_two_workers():
-    first, second = numbers_after("accuracy", run_module("examples.two_workers", "--steps=80"))
-    assert first == second > 0.6
+@pytest.mark.parametrize("option", ["--nojit_compile", "--jit_compile"])
+def test_two_workers(option):
+    printed = run_module("examples.two_workers", "--steps=80", option)
+    first, second = numbers_after("accuracy", printed)
+    assert min(first, second) > 0.6 and (first == second or option == "--jit_compile")
 
 
 def test_benchmarks_need_a_device():

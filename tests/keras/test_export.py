@@ -135,8 +135,7 @@ def test_litert_straight_from_keras(way):
 @pytest.mark.skipif(IS_LEGACY, reason="tf_keras lacks it")
 @pytest.mark.parametrize("way", ["enable", "layer"])
 def test_the_function_that_openvino_gets(way):
-    from keras.src.export import openvino
-
+    openvino = pytest.importorskip("keras.src.export.openvino")
     model, context = prepared(way)
     with context:
         function = openvino.get_concrete_fn(model, [tf.TensorSpec([None, 6, 6, 3])])

@@ -156,6 +156,7 @@ def test_a_variable_as_an_argument(same):
 
 
 @only_tf_keras
+@pytest.mark.stays_stock
 def test_a_mask_of_weights(same):
     same(lambda cls: cls()(X, training=True, mask=tf.range(8.0) / 4))
 

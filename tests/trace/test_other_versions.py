@@ -75,7 +75,7 @@ def test_a_function_whose_arguments_were_renamed(monkeypatch):
     assert "has no argument 'tensor'" in warning
 
 
-@pytest.mark.stays_stock
+@pytest.mark.stays_stock(not IS_LEGACY)  # There the layer calls a function that we take over.
 def test_a_keras_whose_module_has_moved(monkeypatch):
     module = STOCK_CALL.partition(":")[0]
     monkeypatch.setitem(sys.modules, module, None)

@@ -1,4 +1,4 @@
-"""`compile(jit_compile=True)` under a strategy with several replicas, where Keras 3 has no XLA.
+"""`compile(jit_compile=True)` under a strategy, where Keras 3 has no XLA.
 
 Each replica's step becomes XLA programs, with TensorFlow's own all-reduce between them. They are traced
 from Keras' own step, and whatever cannot be compiled runs as it does without this.
@@ -26,7 +26,7 @@ _COMPILED_STEPS = "_tf_fused_bn_compiled_steps"
 def _compile(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     vars(model).pop(_COMPILED_STEPS, None)
     strategy = getattr(model, "distribute_strategy", None)  # Other back ends have none.
-    if not isinstance(strategy, _STRATEGIES) or strategy.num_replicas_in_sync == 1:
+    if not isinstance(strategy, _STRATEGIES):
         return original(model, *args, **kwargs)
     given = inspect.signature(original).bind(model, *args, **kwargs)
     asked = given.arguments.get("jit_compile", "auto")
@@ -38,6 +38,9 @@ def _compile(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
     given.arguments["jit_compile"] = False
     original(*given.args, **given.kwargs)
     model._compile_config.config["jit_compile"] = True  # For a model that is saved and loaded.
+    if strategy.num_replicas_in_sync == 1 and not training.may_skip_updates(model.optimizer):
+        model.jit_compile = True  # Keras can compile that step whole.
+        return None
     steps = set(_STEPS)
     vars(model)[_COMPILED_STEPS] = lambda: steps
     for name in _STEPS:
@@ -67,12 +70,16 @@ def _spans_workers(model: Any) -> bool:
     return is_ours and isinstance(model.distribute_strategy, _STRATEGIES[1])
 
 
-def _build(original: Callable[..., Any], model: Any, /, iterator: Any = None, data_batch: Any = None) -> Any:
+def _build(
+    original: Callable[..., Any], model: Any, /, iterator: Any = None, data_batch: Any = None
+) -> Any:
     """Keras builds the model on the replicas' mean batch, which it cannot take between workers."""
     if iterator is None or not _spans_workers(model):
         return original(model, iterator, data_batch)
     *_, batches = next(iter(iterator))
-    return original(model, None, model.distribute_strategy.experimental_local_results(next(batches))[0])
+    return original(
+        model, None, model.distribute_strategy.experimental_local_results(next(batches))[0]
+    )
 
 
 def _run_step(name: str, original: Callable[..., Any], model: Any, data: Any) -> Any:
@@ -82,7 +89,7 @@ def _run_step(name: str, original: Callable[..., Any], model: Any, data: Any) ->
         name not in steps
         or not tf.inside_function()
         or not context
-        or context.num_replicas_in_sync == 1
+        or context.strategy is not model.distribute_strategy
     ):
         return original(model, data)
     step = functools.partial(original, model)

@@ -66,6 +66,12 @@ def trace(step: Callable[[Any], Any], model: Any, data: Any) -> Callable[[Any], 
     return run
 
 
+def may_skip_updates(optimizer: Any) -> bool:
+    """Its update is then a branch, and the all-reduce in that fails under XLA even on one replica."""
+    accumulates = getattr(optimizer, "gradient_accumulation_steps", None)
+    return bool(accumulates) or _inner(optimizer) is not optimizer
+
+
 def _inner(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
