@@ -2,7 +2,7 @@
 
 python -m tf_fused_bn
 python -m tf_fused_bn model.keras [--batch_size=32] [--policy=mixed_float16]
-                                  [--input_shape=224,224,3] [--import=my.layers]
+                                  [--input_shape=224,224,3] [--import=my.layers] [--allow_code]
 
 It exits with 1 if a test fails, or if the model's results differ from stock's.
 """
@@ -21,8 +21,9 @@ _SHAPES = flags.DEFINE_multi_string(
     "input_shape", [], "Of one sample, where the model leaves it open. Give one for each input."
 )
 _MODULES = flags.DEFINE_multi_string(
-    "import", [], "A module that registers the model's custom layers. May be repeated."
+    "import", [], "A module that defines the model's custom layers. May be repeated."
 )
+_ALLOWS_CODE = flags.DEFINE_bool("allow_code", False, "Runs code in the file, such as a Lambda's.")
 
 
 def _main(argv: Sequence[str]) -> int:
@@ -35,7 +36,8 @@ def _main(argv: Sequence[str]) -> int:
     try:
         shapes = [loading.parse_shape(text) for text in _SHAPES.value]
         settings = _BATCH_SIZE.value, _STEPS.value, shapes, _MODULES.value, _POLICY.value
-        return 0 if model_report.report(loading.Request(argv[1], *settings)) else 1
+        request = loading.Request(argv[1], *settings, _ALLOWS_CODE.value)
+        return 0 if model_report.report(request) else 1
     except loading.Failure as failure:
         print(failure, file=sys.stderr)
         return 1

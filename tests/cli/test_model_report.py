@@ -1,16 +1,19 @@
 """`python -m tf_fused_bn model.keras`."""
 
 import contextlib
+import dataclasses
+import importlib
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests.models import L, residual_network
-from tests.support import numbers_after, path_starting_with, run_module, run_python
+from tests.support import ROOT, numbers_after, path_starting_with, run_module, run_python
 from tf_fused_bn._cli import agreement, comparison, loading, model_report
 from tf_fused_bn._cli.comparison import Measured
 from tf_fused_bn._cli.variant import LEAN, PLAIN, STOCK, Variant
-from tf_fused_bn._keras import compute_dtypes, keras
+from tf_fused_bn._keras import compute_dtypes, keras, loop
 from tf_fused_bn._trace import builder
 
 
@@ -135,8 +138,104 @@ def test_a_wrong_result_fails_the_report(tmp_path, monkeypatch, capsys):
     assert "gradients DIFFER" in capsys.readouterr().out
 
 
-def test_an_allowance_that_nothing_could_exceed_is_no_agreement():
-    assert "cannot be compared" in str(agreement.Verdict("gradients", 0.3, 2))
+class Given:
+    """Stands for stock, whose results move by `noise` when it is nudged."""
+
+    policy = "float32"
+
+    def __init__(self, noise, **gradients):
+        self.noise, self.gradients = noise, gradients
+
+    def results(self, nudge=0, seed=0):
+        factor = 1 + bool(nudge) * self.noise
+        return {"gradients": [(k, np.array(v) * factor) for k, v in self.gradients.items()]}
+
+
+@pytest.mark.parametrize(
+    "stock, ours, wanted",
+    [
+        (Given(1e-3, w=[9.0] * 99, b=[0.2]), Given(0, w=[9.0] * 99, b=[0.2]), "agree"),
+        (Given(1e-3, w=[9.0] * 99, b=[0.2]), Given(0, w=[9.0] * 99, b=[0.0]), "in b, where"),
+        (Given(1e-6, w=[9.0], cancelled=[1e-7]), Given(0, w=[9.0], cancelled=[-1e-7]), "agree"),
+        (Given(0, w=[9.0]), Given(0, w=[np.nan]), "DIFFER"),
+        (Given(1, w=[9.0]), Given(0, w=[8.0]), "rounding alone"),
+        (Given(0, w=[0.0]), Given(0, w=[0.0]), "are all 0"),
+        (Given(0), Given(0), "there are none"),
+    ],
+)
+def test_each_weight_is_judged_by_itself(stock, ours, wanted):
+    (verdict,) = agreement.Yardstick(stock).judge(ours.results())
+    assert wanted in str(verdict)
+
+
+def saved(tmp_path, model, name="m.keras", **settings):
+    model.save(path := str(tmp_path / name))
+    return loading.Request(path, 8, 1, [], settings.pop("modules", []), **settings)
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda a, b: [a], lambda a, b: [a, b], lambda a, b: dict(a=a, b=b)]
+)
+def test_several_inputs_and_token_ids(pack, tmp_path):
+    a, b = keras.Input((5,), name="a", dtype="int32"), keras.Input((1, 4), name="b")
+    inputs, x = pack(a, b), L.Embedding(50, 4)(a)
+    y = L.ReLU()(L.BatchNormalization()(L.Add()([x, b]) if len(inputs) > 1 else x))
+    request = saved(tmp_path, keras.Model(inputs, y))
+    ids = tf.nest.flatten(loading.load(request)[1])[0].numpy()
+    assert len(np.unique(ids)) > 10 and ids.max() < 50
+    ours = Variant(PLAIN, request)
+    verdicts = agreement.Yardstick(Variant(STOCK, request)).judge(ours.results())
+    assert all(" agree " in str(verdict) for verdict in verdicts) and ours.seconds_per_step(1) > 0
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.h5"])
+def test_code_in_a_file_runs_only_if_allowed(name, tmp_path):
+    doubled = L.Lambda(lambda x: 2 * x, output_shape=(2,))
+    request = saved(tmp_path, keras.Sequential([keras.Input((2,)), doubled]), name)
+    with pytest.raises(loading.Failure, match="add --allow_code"):
+        loading.load(request)
+    model, batch = loading.load(dataclasses.replace(request, allows_code=True, policy="float32"))
+    assert np.array_equal(model(batch), 2 * batch)
+
+
+def test_a_layer_that_is_not_registered(tmp_path, monkeypatch):
+    (tmp_path / "unregistered.py").write_text(
+        "import tensorflow as tf\nclass Own(tf.keras.layers.ReLU): pass\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    layer = importlib.import_module("unregistered").Own()
+    request = saved(tmp_path, keras.Sequential([keras.Input((2,)), layer]), policy="float32")
+    with pytest.raises(loading.Failure, match="--import=MODULE"):
+        loading.load(request)
+    model, _ = loading.load(dataclasses.replace(request, modules=["unregistered"]))
+    assert type(model.layers[0]) is type(layer)
+
+
+def test_a_file_from_tf_keras():
+    path = next((ROOT / "tests/stored/0.3-rewritten/tf_keras").glob("nested.keras"))
+    with pytest.raises(loading.Failure, match="TF_USE_LEGACY_KERAS=1"):
+        loading.load(loading.Request(str(path), 2, 1, [], []))
+
+
+@pytest.mark.stays_stock
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_file_decides_on_xla(compiles, tmp_path):
+    (model := residual_network()).compile("sgd", "mse", jit_compile=compiles)
+    assert Variant(STOCK, saved(tmp_path, model)).compiles == compiles
+
+
+def test_on_a_gpu_fusing_is_also_timed_without_the_loop(tmp_path, monkeypatch, capsys):
+    late = []
+    monkeypatch.setattr(model_report, "_has_gpu", lambda: True)
+    monkeypatch.setattr(comparison, "_ROUND_SECONDS", 0)
+    monkeypatch.setattr(loop, "gpu_of", lambda model: model.weights[0].value.device)
+    monkeypatch.setattr(loop.batches, "spare_bytes", lambda device: 0)
+    monkeypatch.setattr(loop.logs.LateLogs, "add", lambda *_: late.append(1))
+    request = request_for(tmp_path, *block())
+    (ours := Variant(PLAIN, request)).seconds_per_step(3)
+    ours.in_keras_loop().seconds_per_step(3)
+    assert len(late) == 2
+    assert model_report.report(request) and "\nfusing alone " in capsys.readouterr().out
 
 
 def test_the_policy_reaches_every_layer_and_keeps_the_weights(tmp_path):

@@ -1,7 +1,8 @@
 """Whether a variant's results are stock's within rounding.
 
 A deep network can turn one rounding into a large change of its gradients. So the allowance comes from
-how far stock's own results move when its weights are nudged by about one rounding.
+how far stock's own results move when its weights are nudged by about one rounding. Each weight is
+judged by itself, since a bias is too small to show among all gradients.
 """
 
 import dataclasses
@@ -9,19 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from tf_fused_bn._cli.variant import Results, Variant
+from tf_fused_bn._cli.variant import Results, Values, Variant
 
 # In float32 it is many roundings, so that it moves values across a ReLU's kink before we would.
 _NUDGES = {"float32": 4e-6, "mixed_float16": 2.0**-11, "mixed_bfloat16": 2.0**-8}
 _MARGIN = 4
 _MOST_TELLING = 0.5  # With a larger allowance, nearly any result would pass.
+# Of the largest of its kind. A smaller tensor may be all rounding noise, as a cancelled bias' gradient is.
+_LEAST_SIZE = 0.01
+Floats = np.ndarray[Any, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """Of the tensor that is furthest from stock's, for its allowance."""
+
     what: str
     distance: float
     allowed: float
+    where: str = ""
+    obstacle: str = ""  # Why agreeing means nothing.
 
     @property
     def agrees(self) -> bool:
@@ -29,35 +37,52 @@ class Verdict:
 
     def __str__(self) -> str:
         if not self.agrees:
-            return f"{self.what} DIFFER by {self.distance:.0e}, where rounding explains {self.allowed:.0e}"
-        if self.allowed > _MOST_TELLING:
-            return f"{self.what} cannot be compared, since rounding alone changes stock's too much"
+            explained = f"where rounding explains {self.allowed:.0e}"
+            return f"{self.what} DIFFER by {self.distance:.0e} in {self.where}, {explained}"
+        if self.obstacle:
+            return f"{self.what} cannot be compared, since {self.obstacle}"
         return f"{self.what} agree ({self.distance:.0e})"
 
 
-def _distance(found: np.ndarray[Any, Any], wanted: np.ndarray[Any, Any]) -> float:
-    """Relative, in the 2-norm, where stock's values are finite."""
-    if (
-        found.shape != wanted.shape
-        or not np.isfinite(found[is_finite := np.isfinite(wanted)]).all()
-    ):
+def _sizes(values: Values) -> Floats:
+    return np.array([np.linalg.norm(value[np.isfinite(value)]) for _, value in values])
+
+
+def _error(found: Floats, wanted: Floats) -> float:
+    """In the 2-norm, where stock's values are finite."""
+    is_finite = np.isfinite(wanted)
+    if found.shape != wanted.shape or not np.isfinite(found[is_finite]).all():
         return float("inf")
-    error = np.linalg.norm(found[is_finite] - wanted[is_finite])
-    return float(error / max(float(np.linalg.norm(wanted[is_finite])), 1e-30))
+    return float(np.linalg.norm(found[is_finite] - wanted[is_finite]))
+
+
+def _distances(found: Values, wanted: Values) -> Floats:
+    errors = [_error(a, b) for (_, a), (_, b) in zip(found, wanted, strict=True)]
+    sizes = _sizes(wanted)
+    return np.array(errors / np.maximum(sizes, _LEAST_SIZE * sizes.max() + 1e-30))
 
 
 class Yardstick:
     def __init__(self, stock: Variant) -> None:
-        nudge = _NUDGES[stock.policy]
+        self._nudge = _NUDGES[stock.policy]
         self._wanted = stock.results()
-        nudged = [stock.results(nudge, seed) for seed in range(2)]
-        self._allowed = {
-            name: _MARGIN * max(nudge, *(_distance(other[name], wanted) for other in nudged))
-            for name, wanted in self._wanted.items()
-        }
+        self._nudged = [stock.results(self._nudge, seed) for seed in range(2)]
 
     def judge(self, found: Results) -> list[Verdict]:
-        return [
-            Verdict(name, _distance(found[name], wanted), self._allowed[name])
-            for name, wanted in self._wanted.items()
-        ]
+        return [self._verdict(what, found[what]) for what in self._wanted]
+
+    def _verdict(self, what: str, found: Values) -> Verdict:
+        if not (wanted := self._wanted[what]):
+            return Verdict(what, 0, 0, obstacle="there are none")
+        moved = np.max([_distances(other[what], wanted) for other in self._nudged], axis=0)
+        # A weight of few values may have moved little by chance.
+        allowed = _MARGIN * np.maximum(
+            moved, max(self._nudge, np.quantile(moved, 0.75, method="lower"))
+        )
+        distances = _distances(found, wanted)
+        worst, obstacle = np.argmax(distances / np.minimum(allowed, 1e30)), ""
+        if not _sizes(wanted).any():
+            obstacle = "stock's are all 0 or not finite"
+        elif np.median(allowed) > _MOST_TELLING:
+            obstacle = "rounding alone changes stock's too much"
+        return Verdict(what, distances[worst], allowed[worst], wanted[worst][0], obstacle)

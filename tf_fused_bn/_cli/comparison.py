@@ -6,11 +6,11 @@ import math
 import statistics
 
 from tf_fused_bn._cli import memory
-from tf_fused_bn._cli.variant import LEAN, PLAIN, STOCK, Variant
+from tf_fused_bn._cli.variant import LEAN, PLAIN, STOCK, UNLOOPED, Variant
 
 _ROUNDS = 5
 _ROUND_SECONDS = 0.5  # At least.
-_SHORT_STEP_SECONDS = 0.015  # Between two steps of `fit`, a GPU waits for several milliseconds.
+_SHORT_STEP_SECONDS = 0.015  # The CPU takes nearly as long to start a deep network's step.
 _WORTHWHILE_MEMORY = 0.8
 
 
@@ -57,6 +57,8 @@ def table(results: dict[str, Measured]) -> list[str]:
         is_noise = name != first and not own.is_clear_of(base)
         lines.append(line + "  (the difference in speed is within noise)" * is_noise)
     lines.append(f"Speed and memory are ratios to {first}. Memory is a step's, beyond the weights.")
+    if UNLOOPED in results:
+        lines.append(f"{UNLOOPED.capitalize()} is {PLAIN} without our loop, which overlaps steps.")
     if not base.peak:
         lines.append("On this CPU, TensorFlow counts memory only with TF_ENABLE_ONEDNN_OPTS=1.")
     return lines

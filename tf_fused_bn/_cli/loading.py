@@ -5,12 +5,14 @@ import importlib
 import itertools
 import json
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
+import h5py
 import tensorflow as tf
 
-from tf_fused_bn._keras import keras, symbolic_inputs
+from tf_fused_bn._keras import IS_LEGACY, graph, keras, symbolic_inputs
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
@@ -27,6 +29,7 @@ class Request:
     shapes: list[list[int]]
     modules: list[str]
     policy: str | None = None  # In place of the model's own.
+    allows_code: bool = False
 
 
 def parse_shape(text: str) -> list[int]:
@@ -46,6 +49,11 @@ def gist(error: Exception) -> str:
 def load(request: Request) -> tuple[Any, Any]:
     """The model and a batch. Each call gives equal copies, which draw the same random numbers."""
     keras.utils.set_random_seed(0)
+    with keras.utils.custom_object_scope(_custom_objects(request.modules)):
+        return _load(request)
+
+
+def _load(request: Request) -> tuple[Any, Any]:
     model = _read(request)
     batch = _batch_for(model, request)
     try:
@@ -71,7 +79,8 @@ def _in_policy(model: Any, batch: Any, policy: str) -> Any:
     earlier = keras.mixed_precision.global_policy()
     keras.mixed_precision.set_global_policy(policy)
     try:
-        copy = keras.utils.deserialize_keras_object(json.loads(text, object_hook=with_policy))
+        config = json.loads(text, object_hook=with_policy)
+        copy = keras.utils.deserialize_keras_object(config, safe_mode=False)  # It has run already.
         copy(batch)
         copy.set_weights(model.get_weights())
     except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
@@ -83,23 +92,53 @@ def _in_policy(model: Any, batch: Any, policy: str) -> Any:
     return copy
 
 
-def _read(request: Request) -> Any:
-    if not Path(request.path).is_file():
-        raise Failure(f"{request.path} is not a file: give the path of a .keras model.")
-    for name in request.modules:
+def _custom_objects(modules: list[str]) -> dict[str, Any]:
+    """The classes and functions that those define, for any that are not registered."""
+    found = {}
+    for name in modules:
         try:
-            importlib.import_module(name)
+            members = vars(importlib.import_module(name))
         except (ImportError, ValueError, TypeError) as error:
             raise Failure(
                 f"--import is {name!r}, which fails: {error}. Give a module's name, as in my.layers."
             ) from None
+        found |= {key: v for key, v in members.items() if getattr(v, "__module__", None) == name}
+    return found
+
+
+def _read(request: Request) -> Any:
+    path = request.path
+    if not Path(path).is_file():
+        raise Failure(f"{path} is not a file: give the path of a .keras model.")
     try:
-        return keras.models.load_model(request.path, compile=False)
+        # Some versions of Keras run the code in an .h5 file in spite of safe_mode.
+        if request.allows_code or not _is_h5_with_code(path):
+            return keras.models.load_model(path, compile=False, safe_mode=not request.allows_code)
     except Exception as error:  # A damaged file raises whatever its zip, JSON or HDF5 reader does.
-        raise Failure(
-            f"{request.path} cannot be loaded: {gist(error)}\nGive a .keras file, and "
-            "--import=MODULE for each module that registers its custom layers."
-        ) from None
+        if "safe_mode" not in str(error):
+            for_keras_2 = " If Keras 2 saved it, install tf_keras and set TF_USE_LEGACY_KERAS=1."
+            raise Failure(
+                f"{path} cannot be loaded: {gist(error)}\nGive a .keras file, and --import=MODULE "
+                f"for each module that defines its custom layers.{for_keras_2 * (not IS_LEGACY)}"
+            ) from None
+    raise Failure(f"{path} holds code, as in a Lambda layer: if you trust it, add --allow_code.")
+
+
+def _is_h5_with_code(path: str) -> bool:
+    if not h5py.is_hdf5(path):
+        return False
+    with h5py.File(path) as file:
+        return '"class_name": "Lambda"' in json.dumps(json.loads(file.attrs["model_config"]))
+
+
+def saved_jit_compile(path: str) -> bool | None:
+    """None where the file does not say. Loading the rest of `compile` would need the user's losses."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        config = json.loads(archive.read("config.json"))
+    found = (config.get("compile_config") or {}).get("jit_compile")
+    return found if isinstance(found, bool) else None
 
 
 def _sample_specs(model: Any, shapes: list[list[int]]) -> Any:
@@ -127,10 +166,18 @@ def _sample_specs(model: Any, shapes: list[list[int]]) -> Any:
 
 
 def _batch_for(model: Any, request: Request) -> Any:
+    layers = graph.descendants(model)
+    vocabularies = [one.input_dim for one in layers if isinstance(one, keras.layers.Embedding)]
+
     def make(spec: tf.TensorSpec) -> tf.Tensor:
         shape = [request.batch_size, *spec.shape]
         if spec.dtype.is_floating:
             return tf.cast(tf.random.normal(shape), spec.dtype)
+        if spec.dtype.is_integer:
+            end = min(vocabularies, default=256 if spec.dtype == tf.uint8 else 2)
+            return tf.cast(
+                tf.random.uniform(shape, 0, min(end, spec.dtype.max), "int64"), spec.dtype
+            )
         return tf.fill(shape, "text") if spec.dtype == tf.string else tf.ones(shape, spec.dtype)
 
     return tf.nest.map_structure(make, _sample_specs(model, request.shapes))

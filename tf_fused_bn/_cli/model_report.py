@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tf_fused_bn._cli import agreement, comparison
 from tf_fused_bn._cli.loading import Failure, Request, gist
-from tf_fused_bn._cli.variant import LEAN, PLAIN, STOCK, Results, Variant
+from tf_fused_bn._cli.variant import LEAN, PLAIN, STOCK, UNLOOPED, Results, Variant
+from tf_fused_bn._keras import IS_LEGACY
 from tf_fused_bn._trace.report import LOG
 
 
@@ -72,6 +73,10 @@ def _check(results: dict[str, Results], variants: dict[str, Variant]) -> bool:
     return agrees
 
 
+def _has_gpu() -> bool:
+    return bool(tf.config.list_logical_devices("GPU"))
+
+
 def report(request: Request) -> bool:
     """Returns whether all results agree with stock's."""
     variants, results = dict[str, Variant](), dict[str, Results]()
@@ -95,7 +100,9 @@ def report(request: Request) -> bool:
             f"--batch_size is {request.batch_size}, and no step fits in memory: lower it."
         )
     _say("Timing...\n")
-    first, is_on_gpu = next(iter(variants.values())), bool(tf.config.list_logical_devices("GPU"))
+    first, is_on_gpu = next(iter(variants.values())), _has_gpu()
+    if is_on_gpu and PLAIN in variants and not IS_LEGACY:
+        variants[UNLOOPED] = variants[PLAIN].in_keras_loop()
     measured = comparison.measure(variants, request.steps)
     _say(
         f"model.fit on the {'GPU' if is_on_gpu else 'CPU'}, {'under' if first.compiles else 'without'} "

@@ -1,8 +1,9 @@
 """One copy of the user's model, with stock or under one setting of `enable`."""
 
 import contextlib
+import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,27 @@ import tensorflow as tf
 
 from tf_fused_bn._cli import loading
 from tf_fused_bn._keras import compute_dtypes, keras
-from tf_fused_bn._trace import disable, enable
+from tf_fused_bn._trace import disable, enable, switch
 
 STOCK, PLAIN, LEAN = "stock", "enable()", "recompute=True"
-Results = dict[str, np.ndarray[Any, Any]]
+UNLOOPED = "fusing alone"
+Values = list[tuple[str, np.ndarray[Any, Any]]]  # Each tensor, after its name.
+Results = dict[str, Values]
 
 
 def _floats(outputs: Any) -> list[tf.Tensor]:
     return [tf.cast(y, tf.float32) for y in tf.nest.flatten(outputs) if y.dtype.is_floating]
 
 
-def _joined(tensors: Any) -> np.ndarray[Any, Any]:
-    found = [tf.convert_to_tensor(t) for t in tensors if t is not None]
-    return np.concatenate([[], *(np.ravel(tf.cast(t, tf.float64)) for t in found)])
+def _values(names: Iterable[str], tensors: Iterable[Any]) -> Values:
+    return [
+        (name, np.ravel([] if t is None else tf.cast(tf.convert_to_tensor(t), tf.float64)))
+        for name, t in zip(names, tensors, strict=True)
+    ]
+
+
+def _names(weights: list[Any]) -> list[str]:
+    return [getattr(weight, "path", weight.name) for weight in weights]
 
 
 @contextlib.contextmanager
@@ -39,12 +48,14 @@ def _whole_float32() -> Iterator[None]:
 class _Trainer(keras.Model):
     """Gives a loss for any model, so that `fit` needs no labels."""
 
-    def __init__(self, model: Any, policy: str) -> None:
+    def __init__(self, model: Any, policy: str, batch: Any) -> None:
         super().__init__(name="trainer", dtype=policy, autocast=False)
         self.model = model
+        # tf.data would stack a list of inputs, so they come as a tuple.
+        self._packed = lambda inputs: tf.nest.pack_sequence_as(batch, tf.nest.flatten(inputs))
 
     def call(self, inputs: Any, training: bool = False) -> tf.Tensor:
-        outputs = _floats(self.model(inputs, training=training))
+        outputs = _floats(self.model(self._packed(inputs), training=training))
         return sum((tf.reduce_mean(y**2) for y in outputs), tf.zeros([1]))
 
 
@@ -56,22 +67,33 @@ class Variant:
         self.policy = next(
             (f"mixed_{d}" for d in ("float16", "bfloat16") if d in dtypes), "float32"
         )
-        self._trainer = _Trainer(self._model, self.policy)
-        # Keras decides on XLA and on loss scaling, as it would for the user.
-        self._trainer.compile(keras.optimizers.SGD(1e-9, momentum=0.9), lambda _, loss: loss)
+        self._trainer = _Trainer(self._model, self.policy, self._batch)
+        # Keras decides on loss scaling as it would for the user, and on XLA unless the file does.
+        saved = loading.saved_jit_compile(request.path)
+        options = {} if saved is None else {"jit_compile": saved}
+        optimizer = keras.optimizers.SGD(1e-9, momentum=0.9)
+        self._trainer.compile(optimizer, lambda _, loss: loss, **options)
         self.compiles = bool(self._trainer.jit_compile)
         self._traced_step = tf.function(
             self.training_step, jit_compile=self.compiles, autograph=False
         )
         with tf.device("CPU"):
-            batch = tf.nest.map_structure(tf.identity, self._batch)
+            batch = tuple(map(tf.identity, tf.nest.flatten(self._batch)))
             self._dataset = tf.data.Dataset.from_tensors((batch, [0.0])).repeat().prefetch(2)
+
+    def in_keras_loop(self) -> "Variant":
+        """The same model and step."""
+        other = copy.copy(self)
+        other._name = UNLOOPED
+        return other
 
     @contextlib.contextmanager
     def _switched(self) -> Iterator[None]:
         with enable(recompute=self._name == LEAN):
             if self._name == STOCK:
                 disable()
+            elif self._name == UNLOOPED:
+                switch.LOOP.switch(False)
             yield
 
     def training_step(self, batch: Any) -> Any:
@@ -95,8 +117,11 @@ class Variant:
         with self._switched(), _whole_float32():
             outputs, gradients = self._traced_step(self._batch)
         moving = [w for w in model.non_trainable_weights if tf.as_dtype(w.dtype).is_floating]
-        found = {"outputs": outputs, "gradients": gradients, "statistics": moving}
-        results = {name: _joined(tensors) for name, tensors in found.items()}
+        results = {
+            "outputs": _values((f"output {i}" for i in range(len(outputs))), outputs),
+            "gradients": _values(_names(model.trainable_weights), gradients),
+            "statistics": _values(_names(moving), moving),
+        }
         for variable, value in before:
             variable.assign(value)
         return results
