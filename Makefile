@@ -34,8 +34,10 @@ lint: $(VENV)/.test
 format: $(VENV)/.test
 	$(RUN) tools.lint --fix
 
-# Pins the newest versions that requirements/*.in allow.
-LOCK = $(RUN) uv pip compile --quiet --upgrade --universal --no-header --no-annotate
+# Pins the newest versions that requirements/*.in allow. TensorFlow bounds h5py itself, and
+# differently in the wheel for each Python.
+LOCK = $(RUN) uv pip compile --quiet --upgrade --universal --no-header --no-annotate \
+	--no-emit-package h5py
 lock: $(VENV)/.test
 	$(LOCK) --python-version=3.10 requirements/test.in -o requirements/test.txt
 	$(LOCK) --python-version=3.10 requirements/demo.in -o requirements/demo.txt -c requirements/test.txt

@@ -37,7 +37,8 @@ class Custom(L.Layer):
 
 
 class Builder:
-    def __init__(self, seed, policy=None, has_norms=True, is_smooth=False, kind=None):
+    def __init__(self, seed, policy=None, has_norms=True, is_smooth=False, kind=None, only=None):
+        self.only = only  # A kind of block.
         self.rng = np.random.default_rng(seed)
         self.policy = str(policy or self.pick("float64", "float32", "float32", "mixed_float16"))
         self.has_norms, self.is_smooth = has_norms, is_smooth or self.policy == "mixed_float16"
@@ -82,7 +83,7 @@ class Builder:
         return self.norm()(self.linear()(x), **forced)
 
     def block(self, x, depth):
-        kind = self.pick(
+        kind = self.only or self.pick(
             *["residual"] * 3,
             "plain",
             "after",

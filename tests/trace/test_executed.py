@@ -40,7 +40,10 @@ def check_random_models(seeds):
             return model, traced(batch)
 
         print("seed", seed)
-        random_models.assert_matches_stock(seed, speed_up, policy="float32", kind="images")
+        settings = {"only": "residual", "blocks": 5} if seed % 2 else {}
+        random_models.assert_matches_stock(
+            seed, speed_up, policy="float32", kind="images", **settings
+        )
 
 
 @with_and_without_onednn
