@@ -84,7 +84,7 @@ OPTIMIZERS = {
 }
 
 
-def check_like_stock(strategy, names=tuple(OPTIMIZERS)):
+def check_like_stock(strategy, names=("AdamW and global_clipnorm", "loss scaling")):
     local = len(strategy.extended.worker_devices)
     for name in names:
         wanted = results(strategy, compiled(strategy, OPTIMIZERS[name], False), batches())
@@ -97,6 +97,12 @@ def check_like_stock(strategy, names=tuple(OPTIMIZERS)):
         ours = [op for g in graphs for op in live_ops(g) if op.type.startswith("FusedBatchNormEx")]
         assert not any(op.get_attr("shares_device") for op in ours)
         assert_in_step(strategy, model)
+
+
+def check_more_optimizers(strategy):
+    check_like_stock(
+        strategy, ["momentum and clipnorm", "RMSprop, clipvalue and a schedule", "EMA"]
+    )
 
 
 def check_accumulation(strategy):
