@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 from tests import compiled_replicas
-from tests.support import IS_BRIEF, run_python
+from tests.support import run_python, unless_brief
 from tf_fused_bn._keras import IS_LEGACY
 
 pytestmark = pytest.mark.skipif(IS_LEGACY, reason="tf_keras has XLA under a strategy itself")
@@ -10,7 +10,7 @@ DEVICE = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
 
 
 LONG = ("check_more_optimizers", "check_resuming", "check_dropout")
-WHEN_THOROUGH = [pytest.mark.slow, pytest.mark.skipif(IS_BRIEF, reason="it takes a minute")]
+WHEN_THOROUGH = [pytest.mark.slow, unless_brief]
 CHECKS = [pytest.param(c, marks=WHEN_THOROUGH * (c in LONG)) for c in compiled_replicas.CHECKS]
 
 

@@ -94,7 +94,7 @@ def _in_policy(model: Any, batch: Any, policy: str) -> Any:
 
 def _custom_objects(modules: list[str]) -> dict[str, Any]:
     """The classes and functions that those define, for any that are not registered."""
-    found = {}
+    found: dict[str, Any] = {}
     for name in modules:
         try:
             members = vars(importlib.import_module(name))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -52,10 +53,10 @@ class _Trainer(keras.Model):
         super().__init__(name="trainer", dtype=policy, autocast=False)
         self.model = model
         # tf.data would stack a list of inputs, so they come as a tuple.
-        self._packed = lambda inputs: tf.nest.pack_sequence_as(batch, tf.nest.flatten(inputs))
+        self._packed = functools.partial(tf.nest.pack_sequence_as, batch)
 
     def call(self, inputs: Any, training: bool = False) -> tf.Tensor:
-        outputs = _floats(self.model(self._packed(inputs), training=training))
+        outputs = _floats(self.model(self._packed(tf.nest.flatten(inputs)), training=training))
         return sum((tf.reduce_mean(y**2) for y in outputs), tf.zeros([1]))
 
 
