@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import math
+from typing import Any
 
 import tensorflow as tf
 
@@ -13,6 +14,14 @@ Capability = tuple[int, int]
 _TYPICAL_SIZE = 32  # Of a batch, a height or a width.
 # Keras' loop sees the batches, and a trace that leaves their size open does not.
 BATCH_SIZE = contextvars.ContextVar[int | None]("batch_size", default=None)
+
+
+def _among(gpus: list[Any], op: tf.Operation) -> Any:
+    """The one that the op runs on, if any. Several logical ones may be one physical GPU."""
+    device = tf.DeviceSpec.from_string(op.device)
+    if not gpus or device.device_type == "CPU":
+        return None
+    return gpus[min(device.device_index or 0, len(gpus) - 1)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +44,8 @@ class Target:
         return _tensorflow.grappler_mixes_precision()
 
     def gpu_of(self, op: tf.Operation) -> Capability | None:
-        gpus, device = tf.config.get_visible_devices("GPU"), tf.DeviceSpec.from_string(op.device)
-        if not gpus or device.device_type == "CPU":
+        if not (gpu := _among(tf.config.get_visible_devices("GPU"), op)):
             return None
-        gpu = gpus[min(device.device_index or 0, len(gpus) - 1)]  # Several may be one physical GPU.
         found: Capability | None = tf.config.experimental.get_device_details(gpu).get(
             "compute_capability"
         )
@@ -46,12 +53,10 @@ class Target:
 
     def free_bytes(self, op: tf.Operation) -> float:
         """What TensorFlow may still allocate on the op's device. Only a GPU has a limit."""
-        gpus, device = tf.config.list_logical_devices("GPU"), tf.DeviceSpec.from_string(op.device)
-        if not gpus or device.device_type == "CPU":
+        if not (gpu := _among(tf.config.list_logical_devices("GPU"), op)):
             return math.inf
-        name = gpus[min(device.device_index or 0, len(gpus) - 1)].name
-        in_use: int = tf.config.experimental.get_memory_info(name)["current"]
-        return _tensorflow.memory_limit(name) - in_use
+        in_use: int = tf.config.experimental.get_memory_info(gpu.name)["current"]
+        return _tensorflow.memory_limit(gpu.name) - in_use
 
     def elements(self, shape: tf.TensorShape) -> int:
         """For comparing sizes, and for thresholds."""

@@ -67,7 +67,9 @@ def _step(name: str, original: Callable[..., Any], model: Any, /, data: Any) -> 
 
 def _spans_workers(model: Any) -> bool:
     is_ours = _COMPILED_STEPS in vars(model)
-    return is_ours and isinstance(model.distribute_strategy, _STRATEGIES[1])
+    return is_ours and isinstance(
+        model.distribute_strategy, tf.distribute.MultiWorkerMirroredStrategy
+    )
 
 
 def _build(

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import replicas, tracing
+from tf_fused_bn._ops.target import Target
 
 
 class NotCompilable(Exception):
@@ -17,7 +18,7 @@ def trace(function: Callable[[Any], Any], argument: Any) -> Any:
     """A new concrete function for each replica, since each captures its own variables."""
     if not all(isinstance(v, tf.Tensor | tf.TensorSpec | None) for v in tf.nest.flatten(argument)):
         raise NotCompilable("its data are not all dense tensors")
-    if tf.config.list_logical_devices("GPU") and _tensorflow.is_deterministic():
+    if Target.current().has_gpu and _tensorflow.is_deterministic():
         raise NotCompilable("op determinism is on")
     with tracing.setting(replicas.RUNS_ALONE, True):
         compiled = tf.function(lambda given: function(given), jit_compile=True, autograph=False)
