@@ -10,7 +10,7 @@ import numpy as np
 from benchbn import capi, inputs, memory
 from benchbn.memory import Array, Device
 from benchbn.problems import Problem
-from benchbn.reference import KINKS, Pool, Reference
+from benchbn.reference import KINKS, GroupReference, Pool, Reference
 from benchbn.step import Step, Usage, description
 
 _SAVED = ("saved_mean", "saved_inv_variance")
@@ -18,7 +18,9 @@ _RUNNING = ("running_mean", "running_variance")
 CHECKS = {
     "random": Usage(),
     "exact": Usage(factor=1, bessel=False),
-    "bare": Usage(absent=("scale", "offset", "dscale", "doffset", "dz", *_RUNNING)),
+    "bare": Usage(
+        absent=("scale", "offset", "dscale", "doffset", "dz", "shift", "dshift", *_RUNNING)
+    ),
     "unsaved": Usage(absent=_SAVED, absent_in_backward=("reserve",)),
     "alpha": Usage(data_blend=(2, 0), parameter_blend=(-0.5, 0)),
     "beta": Usage(data_blend=(0.5, 2), parameter_blend=(2, 1)),
@@ -35,6 +37,7 @@ _ALSO_WITH = {
     "pool": ("exact", "phases"),
     "skip": ("phases",),
     "gate": ("phases",),
+    "groups": ("replay", "dx_over_dy", "y_over_x"),
     "input_activation": ("replay", "dx_over_dy", "y_over_x"),
 }
 
@@ -60,6 +63,8 @@ def expand(problem: Problem) -> list[Problem]:
 
 def applies(name: str, device: Device, problem: Problem) -> bool:
     is_native_training = device.is_native and problem.training
+    if problem.groups and device.is_gpu:
+        return False
     plain_slopes = problem.activation in ("none", "relu")
     for neighbour, others in _ALSO_WITH.items():
         is_there = getattr(problem, neighbour) != getattr(Problem, neighbour)
@@ -98,7 +103,9 @@ class _Trial:
         made["dy"] = made["dy"][: problem.result_shape[0], :, : problem.result_shape[2]]
         self.given = {"scale": made["scale"] * 0 + 1, "offset": made["offset"] * 0}
         self.given |= {key: self.put(key, made[key]) for key in made if key in self.buffers}
-        self.reference = Reference(self.xp, problem, self.given)
+        self.reference = (GroupReference if problem.groups else Reference)(
+            self.xp, problem, self.given
+        )
         self.old: dict[str, Array] = {}
 
     def put(self, name: str, values: Array) -> Array:
@@ -163,19 +170,23 @@ class _Trial:
             )
         if not self.problem.training:
             return
-        count = reference.count
+        if not self.problem.groups:
+            yield from self.running_statistics()
+        if reference.y.size:
+            yield from self.compare("saved_mean", reference.mean, _norm(reference.variance**0.5))
+            yield from self.compare("saved_inv_variance", reference.inv_variance)
+        if self.keeps_mask and "reserve" in self.buffers and not self.problem.groups:
+            yield from self.mask()
+        if self.usage.replays:
+            yield from self.replay()
+
+    def running_statistics(self) -> Iterator[str]:
+        reference, count = self.reference, self.reference.count
         factor = self.usage.factor if reference.y.size else 0
         variance = reference.variance * (count / max(count - 1, 1) if self.usage.bessel else 1)
         for name, batch in (("mean", reference.mean), ("variance", variance)):
             wanted = (1 - factor) * self.given[name] + factor * batch
             yield from self.compare(f"running_{name}", wanted, _norm(batch))
-        if reference.y.size:
-            yield from self.compare("saved_mean", reference.mean, _norm(reference.variance**0.5))
-            yield from self.compare("saved_inv_variance", reference.inv_variance)
-        if self.keeps_mask and "reserve" in self.buffers:
-            yield from self.mask()
-        if self.usage.replays:
-            yield from self.replay()
 
     def replay(self) -> Iterator[str]:
         first = self.buffers["y"].read(self.xp)
@@ -218,7 +229,7 @@ class _Trial:
         self.fill_destinations("dx", "dz", "dscale", "doffset")
         self.step.backward()
         sizes = {"dx": _norm(reference.gain * dy), "dz": 0.0}
-        sizes["dbias"] = sizes["dx"]
+        sizes["dbias"] = sizes["dshift"] = sizes["dx"]
         for name, wanted in reference.gradients(dy, dunpooled).items():
             yield from self.compare(name, self.blended(name, wanted), sizes.get(name, _norm(dy)))
 

@@ -24,6 +24,8 @@ def random_inputs(xp: Any, problem: Problem, seed: int) -> dict[str, Array]:
         inputs["input_bias"] = rng.standard_normal(channels) / 2 - mean
     if problem.skip:
         inputs["dunpooled"] = rng.standard_normal(problem.shape) + 0.25
+    if problem.groups:
+        inputs["shift"] = rng.standard_normal((problem.batch, channels))
     if problem.gate:
         inputs["gate"] = rng.random((problem.batch, channels))
         inputs["dmeans"] = rng.standard_normal((problem.batch, channels)) * math.prod(problem.image)

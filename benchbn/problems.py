@@ -60,6 +60,7 @@ class Problem:
     skip: bool = False  # With a pool: the value before it is a result too.
     input_activation: str = "none"  # After a bias, and before the norm.
     gate: bool = False  # Squeeze-excite, after the activation.
+    groups: int = 0  # Makes it a group norm, with a shift before it.
     repeats: int = 1  # Its weight in a total time.
     # The fields that its string set, which no flag or suite overrides.
     stated: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
@@ -76,7 +77,7 @@ class Problem:
 
     @property
     def has_neighbours(self) -> bool:
-        return bool(self.pool or self.gate or self.input_activation != "none")
+        return bool(self.pool or self.gate or self.groups or self.input_activation != "none")
 
     @property
     def pooled_image(self) -> tuple[int, ...]:
@@ -121,6 +122,7 @@ class Problem:
             self.pool,
             "skip" * self.skip,
             "gate" * self.gate,
+            f"groups{self.groups}" if self.groups else "",
             "training" if self.training else "inference",
             f"eps{self.epsilon!r}" if self.epsilon != Problem.epsilon else "",
         ]
@@ -165,11 +167,17 @@ class _Parser:
             return _WORDS[word]
         if re.fullmatch(r"x[1-9][0-9]{0,5}", word):
             return "repeats", int(word[1:])
+        if re.fullmatch(r"groups[1-9][0-9]{0,8}", word):
+            return "groups", int(word.removeprefix("groups"))
         if re.fullmatch(r"eps([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", word):
             if math.isfinite(epsilon := float(word[3:])):
                 return "epsilon", epsilon
         close = difflib.get_close_matches(word[:40].lower(), _WORDS, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"use {', '.join(_WORDS)}, eps1e-5 or x3"
+        hint = (
+            f"did you mean {close[0]}?"
+            if close
+            else f"use {', '.join(_WORDS)}, groups8, eps1e-5 or x3"
+        )
         raise self.error(index, f"{word[:40]!r} is not an option: {hint}")
 
     def require(self, fields: dict[str, Any], what: str, **needed: Any) -> None:
@@ -204,6 +212,17 @@ class _Parser:
         if "gate" in fields:
             self.require(
                 fields, "a gate", mode="persistent", add=False, pool="", input_activation="none"
+            )
+        if "groups" in fields:
+            if fields["channels"] % fields["groups"] or not fields.setdefault("training", True):
+                raise self.error(0, "groups must divide the channels, and go only with training")
+            self.require(
+                fields,
+                "a group norm",
+                mode="persistent",
+                pool="",
+                gate=False,
+                input_activation="none",
             )
         return Problem(**fields, stated=frozenset(fields))
 

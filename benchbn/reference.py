@@ -1,4 +1,4 @@
-"""Batch norm and its gradients in float64, on [outer, channels, inner] arrays."""
+"""Batch norm, group norm and their gradients in float64, on [outer, channels, inner] arrays."""
 
 import math
 from typing import Any
@@ -110,16 +110,7 @@ class Reference:
             else inputs["x"]
         )
         x, self._input_slope = activate(xp, problem.input_activation, x)
-        self.count = max(x.shape[0] * x.shape[2], 1)
-        self.mean, self.variance = inputs["mean"], inputs["variance"]
-        if problem.training:
-            self.mean = x.sum((0, 2)) / self.count
-            self.variance = ((x - _per_channel(self.mean)) ** 2).sum((0, 2)) / self.count
-        self.inv_variance = 1 / xp.sqrt(self.variance + problem.epsilon)
-        if problem.training and self.count == 1 and problem.epsilon == 0:
-            self.inv_variance[...] = 0  # A lone value normalizes to 0, whatever epsilon is.
-        self.gain = _per_channel(inputs["scale"] * self.inv_variance)
-        self._unit = (x - _per_channel(self.mean)) * _per_channel(self.inv_variance)
+        self._unit = self._standardize(xp, x)
         normalized = self._unit * _per_channel(inputs["scale"]) + _per_channel(inputs["offset"])
         side = inputs.get("side_input", 0)
         self.before_activation = normalized if problem.adds_after else normalized + side
@@ -132,6 +123,25 @@ class Reference:
         self.pool = Pool(xp, problem, self.y) if problem.pool else None
         if self.pool:
             self.y = self.pool.y
+
+    def _standardize(self, xp: Any, x: Array) -> Array:
+        """It also sets the statistics."""
+        problem, inputs = self._problem, self._inputs
+        self.count = max(x.shape[0] * x.shape[2], 1)
+        self.mean, self.variance = inputs["mean"], inputs["variance"]
+        if problem.training:
+            self.mean = x.sum((0, 2)) / self.count
+            self.variance = ((x - _per_channel(self.mean)) ** 2).sum((0, 2)) / self.count
+        self.inv_variance = 1 / xp.sqrt(self.variance + problem.epsilon)
+        if problem.training and self.count == 1 and problem.epsilon == 0:
+            self.inv_variance[...] = 0  # A lone value normalizes to 0, whatever epsilon is.
+        self.gain = _per_channel(inputs["scale"] * self.inv_variance)
+        return (x - _per_channel(self.mean)) * _per_channel(self.inv_variance)
+
+    def _input_gradients(self, dz: Array, doffset: Array, dscale: Array) -> dict[str, Array]:
+        pull = (_per_channel(doffset) + self._unit * _per_channel(dscale)) / self.count
+        dx = self.gain * (dz - pull if self._problem.training else dz) * self._input_slope
+        return {"dx": dx, "dbias": dx.sum((0, 2))}
 
     def _by_sample(self, values: Array) -> Array:
         outer, channels, inner = self._problem.shape
@@ -151,7 +161,37 @@ class Reference:
         dz = arrived * self._slope
         doffset = dz.sum((0, 2))
         dscale = (dz * self._unit).sum((0, 2))
-        pull = (_per_channel(doffset) + self._unit * _per_channel(dscale)) / self.count
-        dx = self.gain * (dz - pull if self._problem.training else dz) * self._input_slope
-        found |= {"dx": dx, "dz": dy if self._problem.adds_after else dz}
-        return found | {"dscale": dscale, "doffset": doffset, "dbias": dx.sum((0, 2))}
+        found |= self._input_gradients(dz, doffset, dscale)
+        found |= {"dz": dy if self._problem.adds_after else dz}
+        return found | {"dscale": dscale, "doffset": doffset}
+
+
+class GroupReference(Reference):
+    """Its statistics are [samples, channels], each mean less its shift."""
+
+    def _group_means(self, values: Array) -> Array:
+        """Of values like x, at each of their places."""
+        samples, outer, channels, inner = (by_sample := self._by_sample(values)).shape
+        width = channels // self._problem.groups
+        groups = by_sample.reshape(samples, outer, self._problem.groups, width * inner)
+        means = groups.sum((1, 3), keepdims=True) / max(outer * width * inner, 1)
+        return (means + 0 * groups).reshape(values.shape)
+
+    def _standardize(self, xp: Any, x: Array) -> Array:
+        shift = (
+            self._times(xp.ones_like(x), self._inputs["shift"]) if "shift" in self._inputs else 0
+        )
+        mean = self._group_means(x + shift) - shift
+        variance = self._group_means((x - mean) ** 2)
+        self._inverse = 1 / xp.sqrt(variance + self._problem.epsilon)
+        self.mean, self.variance, self.inv_variance = (
+            self._by_sample(values)[:, :1, :, :1].sum((1, 3))
+            for values in (mean, variance, self._inverse)
+        )
+        self.gain = _per_channel(self._inputs["scale"]) * self._inverse
+        return (x - mean) * self._inverse
+
+    def _input_gradients(self, dz: Array, doffset: Array, dscale: Array) -> dict[str, Array]:
+        g = self.gain * dz
+        dx = g - self._group_means(g) - self._unit * self._group_means(g * self._unit)
+        return {"dx": dx, "dshift": self._by_sample(dx).sum((1, 3))}

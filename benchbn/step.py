@@ -60,6 +60,7 @@ def _neighbours(problem: Problem) -> capi.Struct | None:
         input_activation=capi.ACTIVATIONS.index(problem.input_activation),
         input_negative_slope=NEGATIVE_SLOPE,
         samples=problem.batch * problem.gate,
+        grouping=(problem.groups, problem.batch) if problem.groups else (),
     )
 
 
@@ -84,9 +85,11 @@ class Step:
         )
         self._bind(self.forward_args, ())
         self._bind(self.backward_args, usage.absent_in_backward)
-        self._forward_buffers = self._private_buffers("unpooled input_bias means mean_sums gate")
+        self._forward_buffers = self._private_buffers(
+            "unpooled input_bias means mean_sums gate shift"
+        )
         self._backward_buffers = self._private_buffers(
-            "dunpooled input_bias dbias dmeans mean_sums gate dgate gate_sums"
+            "dunpooled input_bias dbias dmeans mean_sums gate dgate gate_sums dshift"
         )
 
     def _allocate(self) -> dict[str, Buffer]:
@@ -107,6 +110,11 @@ class Step:
             for name in ("means", "dmeans", "gate", "dgate", "mean_sums", "gate_sums"):
                 rows = (2,) * name.endswith("sums")
                 buffers[name] = Buffer(device, (problem.batch, *rows, problem.channels), real)
+        if problem.groups:
+            for name in ("mean", "variance", "running_mean", "running_variance"):
+                del buffers[name]
+            for name in ("saved_mean", "saved_inv_variance", "shift", "dshift"):
+                buffers[name] = Buffer(device, (problem.batch, problem.channels), real)
         names = "forward_workspace", "backward_workspace", "reserve"
         for name, size in zip(
             names, capi.query_sizes(self.description, self.neighbours), strict=True

@@ -107,7 +107,7 @@ def filled_steps(device: Device, problem: Problem, shares_device: bool = False) 
     for step in steps:
         for name, buffer in step.buffers.items():
             buffer.array[...] = noise.get(
-                name, 0 if name in ("offset", "mean", "input_bias") else 1
+                name, 0 if name in ("offset", "mean", "input_bias", "shift") else 1
             )
     return steps
 

@@ -99,3 +99,10 @@ CPU = [
         ("keras3", "tf_keras"), ("ResNet50", "MobileNetV2", "EfficientNetB0"), _WORKS
     )
 ]
+CPU += [
+    dataclasses.replace(
+        _ON_CPU, network=network, batch=4, side=side, compiles=compiles, extra_variants=_LEAN
+    )
+    for network, side in (("diffusion_unet", 64), ("instance_unet", 128))
+    for compiles in (False, True)
+]

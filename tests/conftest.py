@@ -29,18 +29,21 @@ def enable_takes_effect(request, monkeypatch):
     if "tf_fused_bn" not in sys.modules:
         yield
         return
-    from tf_fused_bn._ops import functions, tracing
+    from tf_fused_bn._ops import functions, groups, tracing
 
-    normalize, switch_on = functions.normalize, tracing.IS_ENABLED.set
-    enabled, fused = [], []
+    switch_on, enabled, fused = tracing.IS_ENABLED.set, [], []
 
-    @functools.wraps(normalize)
-    def counted(*args):
-        results = normalize(*args)
-        fused.append(tracing.fuses())
-        return results
+    def counted(normalize):
+        @functools.wraps(normalize)
+        def call(*args):
+            results = normalize(*args)
+            fused.append(tracing.fuses())
+            return results
 
-    monkeypatch.setattr(functions, "normalize", counted)
+        return call
+
+    for module in (functions, groups):
+        monkeypatch.setattr(module, "normalize", counted(module.normalize))
     monkeypatch.setattr(tracing.IS_ENABLED, "set", lambda: enabled.append(switch_on()))
     yield
     if enabled:

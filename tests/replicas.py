@@ -129,7 +129,7 @@ def check_fit(strategy):
             run = tf.function(lambda m: strategy.run(m, [tf.ones([4, 3])], {"training": True}))
             with model_report._logged() as lines:
                 graph = run.get_concrete_function(model).graph
-            assert "fused 1 of 1 batch norms" in lines[0]
+            assert "fused 1 of 1 norms" in lines[0]
             ours = [op for op in live_ops(graph) if operands.gives_y(op)]
             assert all(operands.is_phase(op) == (model is synchronized) for op in ours)
             assert fusions(graph) == ["relu"] * 2 and len({op.device for op in ours}) == 2

@@ -202,6 +202,8 @@ def fusions(graph):
             words += ["gate"] * ("excite" in steps) + ["skip"] * ("skip" in steps)
             if before := operands.input_attributes(op):
                 words = [before["input_activation"], "norm", *words]
+            if "groups" in steps:
+                words = [*["shift"] * ("shift" in steps), "groups", *words]
             found.append("+".join(words) or "norm")
     return sorted(found)
 

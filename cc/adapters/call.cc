@@ -64,6 +64,8 @@ fbn_private_buffers PrivateBuffersOf(const Buffers& b) {
   buffers.gate_sums = b[kGateSums].data;
   buffers.cancelled_bias = b[kCancelledBias].data;
   buffers.dcancelled_bias = b[kDcancelledBias].data;
+  buffers.shift = b[kShift].data;
+  buffers.dshift = b[kDshift].data;
   return buffers;
 }
 

@@ -41,6 +41,8 @@ enum Operand {
   kGateSums,
   kCancelledBias,
   kDcancelledBias,
+  kShift,
+  kDshift,
   kXAgain,
   kWorkspace,
   kOperandCount
@@ -51,6 +53,7 @@ enum class Form {
   kLikeX,
   kLikeY,
   kVector,
+  kStatistic,  // A vector, or for a group norm one for each sample.
   kPerSample,
   kSampleSums,
   kTable,
@@ -73,16 +76,16 @@ inline constexpr ByOperand<OperandSpec> kOperands = {{
     {kX, "x", Form::kLikeX},
     {kScale, "scale", Form::kVector},
     {kOffset, "offset", Form::kVector},
-    {kMean, "mean", Form::kVector},
-    {kVariance, "variance", Form::kVector},
+    {kMean, "mean", Form::kStatistic},
+    {kVariance, "variance", Form::kStatistic},
     {kSideInput, "side_input", Form::kLikeX},
     {kReplicaMoments, "replica_moments", Form::kReplicaTable},
     {kReplicaSums, "replica_sums", Form::kReplicaTable},
     {kY, "y", Form::kLikeY},
     {kRunningMean, "running_mean", Form::kVector},
     {kRunningVariance, "running_variance", Form::kVector},
-    {kSavedMean, "saved_mean", Form::kVector},
-    {kSavedInvVariance, "saved_inv_variance", Form::kVector},
+    {kSavedMean, "saved_mean", Form::kStatistic},
+    {kSavedInvVariance, "saved_inv_variance", Form::kStatistic},
     {kReserve, "reserve", Form::kReserveBytes},
     {kMoments, "moments", Form::kTable},
     {kSums, "sums", Form::kTable},
@@ -102,14 +105,13 @@ inline constexpr ByOperand<OperandSpec> kOperands = {{
     {kGateSums, "gate_sums", Form::kSampleSums},
     {kCancelledBias, "cancelled_bias", Form::kVector},
     {kDcancelledBias, "dcancelled_bias", Form::kVector},
+    {kShift, "shift", Form::kPerSample},
+    {kDshift, "dshift", Form::kPerSample},
     {kXAgain, "x_again", Form::kLikeX},
     {kWorkspace, "workspace", Form::kWorkspaceBytes},
 }};
 static_assert(IsInOrder(kOperands));
 
 constexpr bool IsTensor(Form form) { return form == Form::kLikeX || form == Form::kLikeY; }
-constexpr bool HasBatch(Form form) {
-  return IsTensor(form) || form == Form::kPerSample || form == Form::kSampleSums;
-}
 
 }  // namespace fbn

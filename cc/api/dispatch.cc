@@ -48,6 +48,7 @@ Status Offer(const Entry& entry, const Problem& p, bool will_run) {
   if (HasNeighbours(p) && !entry.traits.is_native) {
     return Unsupported(Pools(p) ? "it does not pool" : "it has no input activation or gate");
   }
+  if (IsGrouped(p) && entry.device != FBN_DEVICE_CPU) return Unsupported("it has no group norm");
   if (will_run || !entry.traits.is_native) FBN_TRY(entry.get().Available());
   return entry.get().Accepts(p);
 }
@@ -60,6 +61,7 @@ void Log(const char* call, const Problem& p, const std::string& outcome) {
   const std::string line = Concat(
       "fused_bn: ", call, p.training ? " training [" : " inference [", p.outer, ", ", p.channels,
       ", ", p.inner, "] ", kDtypeNames[p.dtype].text, " ",
+      IsGrouped(p) ? Concat(p.grouping.groups, " groups ") : "",
       ActivatesInput(p) ? Concat(kActivationNames[p.input_activation].text, "+norm+") : "",
       AddsBefore(p) ? "add+" : "", kActivationNames[p.activation].text, AddsAfter(p) ? "+add" : "",
       Pools(p) ? "+pool" : "", HasSamples(p) ? "+gate" : "", ": ", outcome, "\n");

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cc/core/arena.h"
+#include "cc/core/groups.h"
 #include "cc/core/reserve.h"
 #include "cc/core/validation.h"
 
@@ -90,13 +91,14 @@ Status Replay(const Backend& backend, const Problem& p, const ForwardArgs& args,
   if (!p.training || !backend.traits().is_native) {
     return Unsupported("only training on our own back ends can be replayed");
   }
+  if (IsGrouped(p) && p.grouping.samples == 0) return {};  // It has no statistics either.
   Problem given = p;
   given.training = 0;
   given.replays = true;
   Sizes sizes;
   FBN_TRY(Prepare(backend, given, on, &Sizes::forward_workspace, &sizes));
   FBN_TRY(CheckRequired("reserve", args.reserve, p.channels, sizeof(double)));
-  FBN_TRY(CheckForwardInputs(given, args, ReserveBytes(p)));
+  FBN_TRY(CheckForwardInputs(given, args, IsGrouped(p) ? GroupedReserveBytes(p) : ReserveBytes(p)));
   FBN_TRY(CheckForwardOutputs(given, args));
   return p.channels == 0 ? Status() : backend.Forward(given, args, on);
 }
@@ -145,7 +147,11 @@ Status Backward(const Backend& backend, const Problem& p, const BackwardArgs& ar
   }
   if (p.channels == 0) return {};
   if (!p.training) return BackwardOfInference(backend, p, args, on);
-  if (!args.saved_mean) return BackwardFromScratch(backend, p, args, on);
+  if (IsGrouped(p)) {
+    FBN_TRY(CheckRequired("saved_mean", args.saved_mean, p.grouping.samples, 1));
+  } else if (!args.saved_mean) {
+    return BackwardFromScratch(backend, p, args, on);
+  }
   return backend.Backward(p, args, on);
 }
 

@@ -82,6 +82,7 @@ constexpr bool ActivatesInput(const Problem& p) {
   return p.input_activation != FBN_ACTIVATION_NONE;
 }
 constexpr bool HasSamples(const Problem& p) { return p.samples != 0; }
+constexpr bool IsGrouped(const Problem& p) { return p.grouping.groups != 0; }
 constexpr bool HasNeighbours(const Problem& p) {
   return Pools(p) || ActivatesInput(p) || HasSamples(p);
 }

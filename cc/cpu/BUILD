@@ -38,6 +38,8 @@ cc_library(
     name = "cpu",
     srcs = [
         "backend.cc",
+        "call.h",
+        "grouped_call.h",
         "parallel.h",
         "readings.h",
         "reduction.h",

@@ -50,7 +50,7 @@ void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coeffici
   const Activation<T> activation(ActivationOf(p));
   const InputStep<T> input(p);
   const size_t ahead = PrefetchBytes(span.many_streams);
-  const bool training = p.training;
+  const bool training = p.training, is_grouped = IsGrouped(p);
   const bool by_result = GatesByResult(p, args);
   const bool adds_after = kLoop == Loop::kAny && AddsAfter(p);
   const void* const side_input =
@@ -82,9 +82,13 @@ void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coeffici
                                     g);
           }
           const auto side_gradient = adds_after ? Load(dy + i) : g;  // Before dx overwrites it.
-          g = training ? hn::MulAdd(hn::MulAdd(centered, channels.Get(k.slope), g), gain,
-                                    channels.Get(k.constant))
-                       : hn::Mul(g, gain);
+          if (training) {
+            const auto slope = channels.Get(k.slope), constant = channels.Get(k.constant);
+            g = is_grouped ? hn::MulAdd(g, gain, hn::MulAdd(centered, slope, constant))
+                           : hn::MulAdd(hn::MulAdd(centered, slope, g), gain, constant);
+          } else {
+            g = hn::Mul(g, gain);
+          }
           dx.Put(i, input.Gradient(kLoop, raw, input_bias, g));
           if (args.dz) dz.Put(i, side_gradient);
         }

@@ -7,13 +7,16 @@
 
 namespace fbn::cpu {
 
-// Calls task(i) for each i below `tasks`. `work`, in elements, limits the threads: waking one
-// takes about as long as this many.
+// `work` is in elements. Waking a thread takes about as long as this many.
+inline int64_t ThreadsFor(const fbn_thread_pool* pool, int64_t work) {
+  constexpr int64_t kWorkPerThread = 1 << 16;
+  return std::min(pool ? int64_t{pool->threads} : 1, work / kWorkPerThread);
+}
+
+// Calls task(i) for each i below `tasks`.
 template <class Task>
 void ParallelFor(const fbn_thread_pool* pool, int64_t tasks, int64_t work, const Task& task) {
-  constexpr int64_t kWorkPerThread = 1 << 16;
-  const int64_t threads =
-      std::min({pool ? int64_t{pool->threads} : 1, tasks, work / kWorkPerThread});
+  const int64_t threads = std::min(tasks, ThreadsFor(pool, work));
   std::atomic<int64_t> next{0};
   auto drain = [&] {
     for (int64_t i = next++; i < tasks; i = next++) task(i);
@@ -25,6 +28,7 @@ void ParallelFor(const fbn_thread_pool* pool, int64_t tasks, int64_t work, const
 }
 
 inline constexpr int64_t kChannelsPerRun = 64;
+inline constexpr int64_t kWorkPerChannel = 32;  // Of finding its coefficients.
 
 // Calls function(begin, end) to cover the channels, at a cost of about `work` elements each.
 template <class Function>

@@ -43,6 +43,14 @@ typedef struct fbn_private_pooling {
   int32_t channels_first;  // Then `inner` is height * width. Otherwise `outer` is a multiple of it.
 } fbn_private_pooling;
 
+// A group norm, in training. `outer` is cut into `samples` runs, and the channels into `groups`.
+// Parameters belong to a channel, and statistics to a sample and a group. The saved ones are
+// [samples, channels], each mean less its shift, and there are no running ones.
+typedef struct fbn_private_grouping {
+  int64_t groups;  // 0 for a batch norm.
+  int64_t samples;
+} fbn_private_grouping;
+
 // What enable() adds to a problem, which the caller has checked. All zeros add nothing.
 typedef struct fbn_private_neighbours {
   fbn_private_pooling pooling;
@@ -53,6 +61,7 @@ typedef struct fbn_private_neighbours {
   // Gives each element a sample index, by cutting `outer` into this many runs. Either `inner` is 1,
   // or a run is. It goes with no other neighbour, and no side input.
   int64_t samples;
+  fbn_private_grouping grouping;  // It goes with no other neighbour.
 } fbn_private_neighbours;
 
 // Their buffers. Below, `a` is what the call would give without neighbours.
@@ -71,6 +80,8 @@ typedef struct fbn_private_buffers {
   // [channels], in training: x + cancelled_bias is normalized. The saved mean is still that of x.
   void* cancelled_bias;
   void* dcancelled_bias;
+  void* shift;  // [samples, channels], with groups: x + shift is normalized. Both may be null.
+  void* dshift;
 } fbn_private_buffers;
 
 extern "C" {

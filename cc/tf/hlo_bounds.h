@@ -109,15 +109,16 @@ inline absl::Status EmitBoundedCall(const Signature& s, ByOperand<XlaOp> in,
   const Padding padding(s, x);
   for (const int64_t axis : padding.axes()) {
     const bool is_pooled = s.x_shape.dim_size(axis) != s.y_shape.dim_size(axis);
-    if (!is_pooled && (axis == 0 || !s.HasSamples())) continue;
+    if (!is_pooled && (axis == 0 || !(s.HasSamples() || s.IsGrouped()))) continue;
     return absl::UnimplementedError(
-        "x has images whose size depends on values inside a compiled function, which a pool or "
-        "a gate does not take: trace it with jit_compile=True, and it will not be used");
+        "x has images whose size depends on values inside a compiled function, which a pool, "
+        "a gate or a group norm does not take: trace it with jit_compile=True, and it will not be "
+        "used");
   }
   for (const auto& [operand, name, form] : kOperands) {
     if (!in[operand].valid()) continue;
     in[operand] = AtItsBound(in[operand]);
-    if (HasBatch(form)) in[operand] = padding.Zeroed(in[operand]);
+    if (s.HasBatch(form)) in[operand] = padding.Zeroed(in[operand]);
   }
   if (padding.axes().empty()) {
     *out = EmitCall(s, in);
@@ -127,8 +128,9 @@ inline absl::Status EmitBoundedCall(const Signature& s, ByOperand<XlaOp> in,
   const auto of_one_replica = [&](XlaOp table) {
     return xla::Reshape(table, {1, 3, s.call.problem.channels});
   };
-  const bool is_whole =
-      s.call.problem.training && !s.Reads(kReplicaMoments) && !s.Reads(kReplicaSums);
+  // A group norm's padding is whole samples, which give nothing to the others.
+  const bool is_whole = s.call.problem.training && !s.IsGrouped() && !s.Reads(kReplicaMoments) &&
+                        !s.Reads(kReplicaSums);
   if (s.call.step == Step::kMoments) {
     (*out)[kMoments] = padding.Moments(in);
   } else if ((s.call.step == Step::kForward || s.call.step == Step::kSqueeze) && is_whole) {
@@ -152,7 +154,7 @@ inline absl::Status EmitBoundedCall(const Signature& s, ByOperand<XlaOp> in,
     if (s.Writes(kSums)) (*out)[kSums] = padding.WithCount((*out)[kSums]);
   }
   for (const auto& [operand, name, form] : kOperands) {
-    if (HasBatch(form) && s.Writes(operand)) (*out)[operand] = SizedAs(x, (*out)[operand]);
+    if (s.HasBatch(form) && s.Writes(operand)) (*out)[operand] = SizedAs(x, (*out)[operand]);
   }
   return absl::OkStatus();
 }

@@ -19,6 +19,7 @@ inline xla::PrimitiveType ElementTypeOf(Form form, xla::PrimitiveType x_type) {
     case Form::kLikeY:
       return x_type;
     case Form::kVector:
+    case Form::kStatistic:
     case Form::kPerSample:
     case Form::kSampleSums:
       return x_type == xla::F64 ? xla::F64 : xla::F32;

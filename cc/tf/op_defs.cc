@@ -68,8 +68,12 @@ absl::Status ResultShapes(InferenceContext* c, ShapeHandle input_bias,
   const auto size = [&](ShapeHandle of) {
     return c->Rank(of) > 0 ? c->Dim(of, 0) : c->UnknownDim();
   };
-  shapes[kMeans] = shapes[kDgate] = c->Matrix(size(x), size(vector));
+  shapes[kMeans] = shapes[kDgate] = shapes[kDshift] = c->Matrix(size(x), size(vector));
   shapes[kMeanSums] = shapes[kGateSums] = c->MakeShape({size(x), 2, size(vector)});
+  if (int64_t groups = 0; c->GetAttr("groups", &groups).ok() && groups != 0) {
+    shapes[kRunningMean] = shapes[kRunningVariance] = empty;
+    shapes[kSavedMean] = shapes[kSavedInvVariance] = shapes[kDshift];
+  }
   shapes[kReserve] = c->Vector(InferenceContext::kUnknownDim);
   return absl::OkStatus();
 }

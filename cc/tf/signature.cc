@@ -91,8 +91,8 @@ absl::Status CheckOperands(const ShapeOf& shape_of, Signature* s) {
       s->replicas = shape.dim_size(0);
     }
     if (shape == s->Shape(form)) continue;
-    const bool is_statistic = operand == kMean || operand == kVariance;
-    const bool is_optional = form == Form::kVector && (!is_statistic || may_lack_statistics);
+    const bool is_optional =
+        form == Form::kVector || (form == Form::kStatistic && may_lack_statistics);
     if (!is_optional || shape != TensorShape({0})) {
       return Invalid(name, " has shape ", shape.DebugString(), ", but x of shape ",
                      s->x_shape.DebugString(), " needs ", s->Shape(form).DebugString());
@@ -162,6 +162,7 @@ std::optional<Operand> Signature::PassedOn(Operand output) const {
 bool Signature::Writes(Operand output) const {
   if (!Gives(output) || PassedOn(output)) return false;
   if (output == kSavedMean || output == kSavedInvVariance) return call.problem.training;
+  if (output == kRunningMean || output == kRunningVariance) return !IsGrouped();
   if (output == kDscale || output == kDoffset || output == kDcancelledBias) {
     return parameter_gradients;
   }
@@ -177,6 +178,8 @@ TensorShape Signature::Shape(Form form) const {
       return y_shape;
     case Form::kVector:
       return vector_shape;
+    case Form::kStatistic:
+      return Shape(IsGrouped() ? Form::kPerSample : Form::kVector);
     case Form::kPerSample:
       return TensorShape({x_shape.dim_size(0), call.problem.channels});
     case Form::kSampleSums:
@@ -228,6 +231,7 @@ absl::Status Attributes::Read(const tensorflow::OpKernel& kernel, OpKernelConstr
     return Invalid("is_training is false or pool_window is set, but neither can be replayed");
   }
   TF_RETURN_IF_ERROR(ReadNeighbours(c));
+  TF_RETURN_IF_ERROR(ReadGroups(c));
   return ReadScalars(c);
 }
 
@@ -260,6 +264,21 @@ absl::Status Attributes::ReadNeighbours(OpKernelConstruction* c) {
   if (fixed_.Reads(kCancelledBias) && !cancels) {
     return Invalid("steps has bias, but only a norm in training, on our own back ends and with no ",
                    "input_activation, cancels one");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Attributes::ReadGroups(OpKernelConstruction* c) {
+  int64_t& groups = fixed_.call.neighbours.grouping.groups;
+  if (c->HasAttr("groups")) TF_RETURN_IF_ERROR(c->GetAttr("groups", &groups));
+  if (groups < 0 || (groups == 0 && fixed_.Reads(kShift))) {
+    return Invalid("groups is ", groups, ": a group norm, and so a shift, needs at least 1");
+  }
+  const bool has_others = pools() || fixed_.HasSamples() || fixed_.Reads(kInputBias) ||
+                          fixed_.Reads(kCancelledBias) ||
+                          fixed_.call.neighbours.input_activation != FBN_ACTIVATION_NONE;
+  if (groups > 0 && (has_others || !fixed_.call.problem.training)) {
+    return Invalid("groups is ", groups, ", which needs is_training, and no step but a shift");
   }
   return absl::OkStatus();
 }
@@ -317,6 +336,7 @@ absl::Status Attributes::Check(const ShapeOf& shape_of, fbn_context* context, Si
   s->y_shape = s->x_shape;
   if (pools()) TF_RETURN_IF_ERROR(CheckPooling(s));
   if (s->HasSamples()) TF_RETURN_IF_ERROR(CheckSamples(s));
+  if (s->IsGrouped()) TF_RETURN_IF_ERROR(CheckGroups(s));
   const bool backward = IsBackward(s->call.step);
   TF_RETURN_IF_ERROR(ToStatus(fbn_private_query_sizes(
       &s->call.problem, s->call.neighbours, context, backward ? nullptr : &s->workspace_bytes,
@@ -335,6 +355,17 @@ absl::Status Attributes::CheckSamples(Signature* s) const {
                    "], but a gate needs channels last or first");
   }
   s->call.neighbours.samples = s->x_shape.dim_size(0);
+  return absl::OkStatus();
+}
+
+absl::Status Attributes::CheckGroups(Signature* s) const {
+  fbn_private_grouping& grouping = s->call.neighbours.grouping;
+  if (axis_.size() != 1 || s->first_axis == 0 || s->call.problem.channels % grouping.groups != 0) {
+    return Invalid("groups is ", grouping.groups, " and axis is [", absl::StrJoin(axis_, ","),
+                   "], but x has shape ", s->x_shape.DebugString(),
+                   ": give one axis after the first, whose size the groups divide");
+  }
+  grouping.samples = s->x_shape.dim_size(0);
   return absl::OkStatus();
 }
 

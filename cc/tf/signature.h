@@ -50,6 +50,11 @@ struct Signature {
   bool Reads(Operand operand) const { return inputs[operand] != kAbsent; }
   bool Gives(Operand operand) const { return outputs[operand] != kAbsent; }
   bool HasSamples() const { return Gives(kMeans) || Reads(kGate) || Gives(kDgate); }
+  bool IsGrouped() const { return call.neighbours.grouping.groups != 0; }
+  bool HasBatch(Form form) const {
+    const bool is_per_sample = form == Form::kPerSample || form == Form::kSampleSums;
+    return IsTensor(form) || is_per_sample || (form == Form::kStatistic && IsGrouped());
+  }
   // The input that an output is, unchanged.
   std::optional<Operand> PassedOn(Operand output) const;
   // An output that the call neither writes nor passes on has the shape [0].
@@ -84,9 +89,11 @@ class Attributes {
   absl::Status ReadSteps(const tensorflow::OpKernel& kernel, tensorflow::OpKernelConstruction* c);
   absl::Status ReadScalars(tensorflow::OpKernelConstruction* c);
   absl::Status ReadNeighbours(tensorflow::OpKernelConstruction* c);
+  absl::Status ReadGroups(tensorflow::OpKernelConstruction* c);
   absl::Status CheckX(Signature* signature) const;
   absl::Status CheckPooling(Signature* signature) const;
   absl::Status CheckSamples(Signature* signature) const;
+  absl::Status CheckGroups(Signature* signature) const;
 
   Signature fixed_;  // All that the shapes do not decide.
   std::vector<int64_t> axis_;

@@ -28,7 +28,7 @@ struct StepSpec {
 };
 
 // cc/include/private.h explains the operands, and tf_fused_bn/_ops/gating.py the last two steps.
-inline constexpr std::array<StepSpec, 6> kSteps = {{
+inline constexpr std::array<StepSpec, 9> kSteps = {{
     {"norm",
      {"", "y running_mean running_variance saved_mean saved_inv_variance reserve"},
      {"", "dx dz dscale doffset"},
@@ -40,6 +40,9 @@ inline constexpr std::array<StepSpec, 6> kSteps = {{
      std::nullopt,
      {"input_activation: string = 'none'", "input_negative_slope: float = 0.2"}},
     {"skip", {"", "unpooled"}, {"dunpooled", ""}},
+    {"groups", {"", ""}, {"", ""}, std::nullopt, {"groups: int = 0"}},
+    {"shift", {"shift", ""}, {"shift", "dshift"}},
+    {"replay", {"reserve", "y"}, {"", "dx dz dscale doffset"}, {{Step::kReplay, Step::kBackward}}},
     {"squeeze",
      {"",
       "x_again running_mean running_variance saved_mean saved_inv_variance reserve means "

@@ -56,7 +56,8 @@ class XlaBatchNormKernel : public XlaOpKernel {
     }
     ByOperand<XlaOp> out;
     const bool is_inference = s.call.step == Step::kForward && !s.call.problem.training;
-    if (s.call.step == Step::kReplay || (is_inference && !attributes_.pools())) {
+    if ((s.call.step == Step::kReplay && !s.IsGrouped()) ||
+        (is_inference && !attributes_.pools())) {
       out[kY] = Infer(s, in);
     } else {
       OP_REQUIRES_OK(c, EmitBoundedCall(s, in, &out));

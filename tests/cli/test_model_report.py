@@ -45,7 +45,7 @@ def test_model_report(tmp_path):
     printed = run_module(
         "tf_fused_bn", path, *arguments, PYTHONPATH=search, TF_ENABLE_ONEDNN_OPTS="0"
     )
-    assert "fused 1 of 1 batch norms: 1 norm + relu" in printed
+    assert "fused 1 of 1 norms: 1 norm + relu" in printed
     assert len(numbers_after(r"\n(?:stock|enable\(\)|recompute=True)", printed)) == 3
     assert printed.count("outputs agree") == printed.count("statistics agree") == 2
     assert "in mixed_bfloat16, at batch 3" in printed and "\nWhat would help most: " in printed

@@ -41,7 +41,7 @@ def is_stock(layer=None):
 
 def replaced_functions():
     gc.collect()  # A model from fuse() would keep the hooks.
-    places = [*switch._PASS.replacements, norms.STOCK_CALLS[IS_LEGACY]]
+    places = [*switch._PASS.replacements, list(norms.STOCK_CALLS)[IS_LEGACY]]
     return [*map(pkgutil.resolve_name, places), keras.Model.make_train_function]
 
 
@@ -279,7 +279,7 @@ def test_subclasses(caplog):
     compare(gradients, ["add+silu"], lambda: Unit(Scaled()))
     with caplog.at_level(logging.INFO, "tf_fused_bn"):
         compare(gradients, [], lambda: Unit(OwnMoments()))
-    assert "fused 0 of 1 batch norms" in caplog.text and "it overrides _moments" in caplog.text
+    assert "fused 0 of 1 norms" in caplog.text and "it overrides _moments" in caplog.text
 
 
 @pytest.mark.stays_stock
@@ -545,7 +545,7 @@ def test_the_log(caplog):
         tf.function(predict, autograph=False)(batch_for(model))
     summary, left, unknown = caplog.records[-1].message.splitlines()
     assert summary == (
-        "predict: fused 5 of 5 batch norms: 2 bias + norm, 2 bias + norm + add + relu, "
+        "predict: fused 5 of 5 norms: 2 bias + norm, 2 bias + norm + add + relu, "
         "1 bias + norm + relu."
     )
     assert re.match(r"Left \S*a0_relu\S* apart from \S*a0_bn\S*: something else reads the", left)
@@ -622,12 +622,12 @@ def test_a_warning_names_an_inner_function_that_was_traced_before(caplog):
 
 
 @pytest.mark.stays_stock
-def test_the_log_of_a_model_with_other_norms(caplog):
-    layers = [L.GroupNormalization(2), L.LayerNormalization(epsilon=1e-6), L.GroupNormalization(-1)]
+def test_the_log_of_a_model_with_only_layer_norms(caplog):
+    layers = [L.LayerNormalization(epsilon=1e-6) for _ in range(2)]
     model = keras.Sequential([keras.Input(X.shape[1:]), *layers])
     with enable(), caplog.at_level(logging.INFO, "tf_fused_bn"):
         model.predict(X, verbose=0)
-    assert "no batch norm, only 2 GroupNormalization and 1 LayerNormalization" in caplog.text
+    assert "only 2 LayerNormalization, which stays stock, so there is nothing to gain" in caplog.text
 
 
 def test_a_model_that_is_loaded_keeps_its_optimizer(tmp_path):

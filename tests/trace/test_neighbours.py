@@ -122,7 +122,7 @@ def test_the_log_counts_a_layer_once_and_is_silent_on_what_is_fused(caplog):
 
     with caplog.at_level(logging.INFO, "tf_fused_bn"):
         check(twice, ["gate", "pool+skip"])
-    assert caplog.messages == ["step: fused 1 of 1 batch norms: 1 norm + pool beside a skip."]
+    assert caplog.messages == ["step: fused 1 of 1 norms: 1 norm + pool beside a skip."]
 
 
 def test_the_log_names_a_loaded_function_with_norms(tmp_path, caplog):

@@ -16,7 +16,7 @@ from tf_fused_bn import _patches, _tensorflow, disable, enable
 from tf_fused_bn._keras import IS_LEGACY, norms
 from tf_fused_bn._trace import stock, switch
 
-STOCK_CALL = norms.STOCK_CALLS[IS_LEGACY]
+STOCK_CALL = list(norms.STOCK_CALLS)[IS_LEGACY]
 
 
 @pytest.fixture(autouse=True)

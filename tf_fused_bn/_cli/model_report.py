@@ -53,7 +53,7 @@ def _has_fused_norms(log: list[str]) -> bool:
     """Prints the log, and why there is nothing to measure if that is so."""
     for message in log:
         _say(message)
-    counts = re.findall(r"fused (\d+) of \d+ batch norms", "\n".join(log))
+    counts = re.findall(r"fused (\d+) of \d+ norms", "\n".join(log))
     if not counts:
         _say("This model has no batch norm within reach, so enable() changes nothing in it.")
     elif not any(map(int, counts)):

@@ -1,4 +1,4 @@
-"""A BatchNormalization layer's call, done by our op.
+"""A BatchNormalization layer's call, done by our op, and what group norms share with it.
 
 One process can hold layers of Keras 3 and of tf_keras, so each function goes by its layer.
 """
@@ -16,7 +16,6 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._keras import PACKAGES
 from tf_fused_bn._ops import (
     activations,
     arguments,
@@ -29,24 +28,30 @@ from tf_fused_bn._ops import (
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.operands import Op
 
-STOCK_MODULES = tuple(
-    f"{package}.src.layers.normalization.batch_normalization" for package in PACKAGES
-)
-STOCK_CALLS = (
-    f"{STOCK_MODULES[0]}:BatchNormalization.call",
-    f"{STOCK_MODULES[1]}:BatchNormalizationBase.call",
-)
+_STOCK_CLASSES = {
+    "keras.src.layers.normalization.batch_normalization": "BatchNormalization",
+    "tf_keras.src.layers.normalization.batch_normalization": "BatchNormalizationBase",
+    "keras.src.layers.normalization.group_normalization": "GroupNormalization",
+    "tf_keras.src.layers.normalization.group_normalization": "GroupNormalization",
+}
+STOCK_MODULES = tuple(_STOCK_CLASSES)
+STOCK_CALLS = {
+    f"{module}:{name}.call": name.removesuffix("Base") for module, name in _STOCK_CLASSES.items()
+}
 TRACED_LAYERS: weakref.WeakSet[Any] = weakref.WeakSet()  # Those that some graph runs our op for.
-# All that the stock layer takes in any Keras that we know.
+_SHARED_ARGUMENTS = {
+    *("self", "inputs", "mask", "axis", "epsilon", "center", "scale", "kwargs"),
+    *("beta_initializer", "beta_regularizer", "beta_constraint"),
+    *("gamma_initializer", "gamma_regularizer", "gamma_constraint"),
+}
+# All that the stock layer's __init__ and call take besides, in any Keras that we know.
 _KNOWN_ARGUMENTS = {
-    "call": {"self", "inputs", "training", "mask"},
-    "__init__": {
-        *("self", "axis", "momentum", "epsilon", "center", "scale", "synchronized", "kwargs"),
-        *("beta_initializer", "beta_regularizer", "beta_constraint", "moving_mean_initializer"),
-        *("gamma_initializer", "gamma_regularizer", "gamma_constraint"),
-        *("moving_variance_initializer", "renorm", "renorm_clipping", "renorm_momentum"),
+    "BatchNormalization": {
+        *("training", "momentum", "synchronized", "renorm", "renorm_clipping", "renorm_momentum"),
+        *("moving_mean_initializer", "moving_variance_initializer"),
         *("fused", "trainable", "virtual_batch_size", "adjustment", "name"),
     },
+    "GroupNormalization": {"groups"},
 }
 
 
@@ -69,12 +74,17 @@ class Extras:
 
 
 def is_stock_norm(layer: Any) -> bool:
-    """Of either Keras, or of a subclass."""
+    """A batch or group norm of either Keras, or of a subclass."""
     return any(base.__module__ in STOCK_MODULES for base in type(layer).__mro__)
 
 
 def _stock_base(layer: Any) -> type:
     return [base for base in type(layer).__mro__ if base.__module__ in STOCK_MODULES][-1]
+
+
+def kind_of(layer: Any) -> str:
+    """The name of the stock class."""
+    return _stock_base(layer).__name__.removesuffix("Base")
 
 
 def _is_number_up_to(limit: float, value: Any) -> bool:
@@ -121,15 +131,13 @@ def is_stock_code(function: Any) -> bool:
 def unknown_argument(layer: Any) -> str | None:
     """One that a newer Keras has given the stock layer. It may change what the layer computes."""
     base = _stock_base(layer)
-    found = (_unknown_argument(getattr(base, method), method) for method in _KNOWN_ARGUMENTS)
-    return next(filter(None, found), None)
+    taken = _parameters(vars(base)["__init__"]) | _parameters(vars(base)["call"])
+    return min(taken - _SHARED_ARGUMENTS - _KNOWN_ARGUMENTS[kind_of(layer)], default=None)
 
 
 @functools.cache
-def _unknown_argument(function: Any, method: str) -> str | None:
-    return min(
-        inspect.signature(function).parameters.keys() - _KNOWN_ARGUMENTS[method], default=None
-    )
+def _parameters(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def overridden_helper(layer: Any) -> str | None:
@@ -151,17 +159,24 @@ def uses_stock_feature(layer: Any, training: bool) -> str | None:
     return None
 
 
-def obstacle(layer: Any, x: Any, training: Any, mask: Any) -> str | None:
-    """Why the op cannot do this call. `training` is resolved."""
-    may_train = training is not False
-    if feature := uses_stock_feature(layer, may_train):
-        return f"it has {feature}"
+def input_obstacle(layer: Any, x: Any) -> str | None:
+    """For either kind of norm."""
     if not isinstance(x, tf.Tensor) or (x.shape.rank or 0) < 2:
         return "its input is not a dense tensor of a known rank of 2 or more"
     if x.dtype.is_complex or not tf.as_dtype(layer.compute_dtype or x.dtype).is_floating:
         return "it does not compute in a real type"
     if not _is_number_up_to(sys.float_info.max, layer.epsilon):
         return "its epsilon is not a Python number of 0 or more"
+    return None
+
+
+def obstacle(layer: Any, x: Any, training: Any, mask: Any) -> str | None:
+    """Why the op cannot do this call. `training` is resolved."""
+    may_train = training is not False
+    if feature := uses_stock_feature(layer, may_train):
+        return f"it has {feature}"
+    if reason := input_obstacle(layer, x):
+        return reason
     if not isinstance(training, bool) and _is_synchronized(layer):
         return "it is synchronized, and `training` is a tensor"
     if not isinstance(training, bool) and not tf.compat.v1.executing_eagerly_outside_functions():
@@ -197,6 +212,12 @@ def _arithmetic_dtype(layer: Any, x: tf.Tensor, result: tf.DType) -> tf.DType:
     if is_legacy(layer) or x.dtype == result:
         return result
     return tf.float64 if x.dtype == tf.float64 else tf.float32
+
+
+def parameters(layer: Any, real: tf.DType) -> tuple[tf.Tensor | None, tf.Tensor | None]:
+    """The scale and the offset."""
+    scale = _read(layer, layer.gamma, real) if layer.scale else None
+    return scale, _read(layer, layer.beta, real) if layer.center else None
 
 
 def _read(layer: Any, weight: Any, real: tf.DType) -> tf.Tensor:
@@ -252,8 +273,7 @@ def normalize(
     side = side_input if fuses else None
 
     real = arguments.real_dtype(x)
-    scale = _read(layer, layer.gamma, real) if layer.scale else None
-    offset = _read(layer, layer.beta, real) if layer.center else None
+    scale, offset = parameters(layer, real)
     statistics = layer.moving_mean, layer.moving_variance
     old = [_read(layer, weight, real) for weight in statistics]
     # A callback may assign a momentum that is a variable. The op then only gives the batch's values.

@@ -120,6 +120,8 @@ def broadcasting(op: Op) -> Op:
         )
         whole.set_shape(known)
         side.set_shape(known)
+        if (shift := arguments.get("shift")) is not None:
+            arguments["shift"] = tf.broadcast_to(shift, [filled[0], shift.shape[1]])
         y, mean, variance, *saved = op(x=whole, side_input=[side], **arguments)
         y = tf.broadcast_to(y, shape)
         y.set_shape(known)

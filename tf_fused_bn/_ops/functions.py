@@ -1,15 +1,13 @@
 """The ops as Python functions."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_fused_bn import _tensorflow
-from tf_fused_bn._ops import arguments, layout, library, names, operands, replicas, tracing
+from tf_fused_bn._ops import arguments, layout, library, operands, replicas, tracing
 from tf_fused_bn._ops.activations import DEFAULT_NEGATIVE_SLOPE
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.operands import Op
@@ -164,7 +162,7 @@ def normalize(
         axes = list(range(-len(axes), 0))
     elif not tracing.fuses() and (better := layout.better_axis(x, axes, Target.current())):
         op = layout.with_channels_at(better, op)
-    with _noted_for_the_pass():
+    with tracing.noted_for_the_pass():
         y, mean, variance, *_ = op(
             x=tensors[0], **vectors, side_input=tensors[1:], axis=axes, **attributes
         )
@@ -173,16 +171,6 @@ def normalize(
     if options.replaces_stock:  # As from TensorFlow's op, their gradient is then 0, and not None.
         return y, mean, variance
     return y, tf.stop_gradient(mean), tf.stop_gradient(variance)
-
-
-@contextlib.contextmanager
-def _noted_for_the_pass() -> Iterator[None]:
-    if not tracing.fuses() or not tf.inside_function():
-        yield
-        return
-    with _tensorflow.added_ops(tf.compat.v1.get_default_graph()) as ops:
-        yield
-    tracing.notes().norms += [op.name for op in ops if op.type in names.NORMS]
 
 
 def _check_statistics(mean: Any, variance: Any, attributes: dict[str, Any]) -> None:

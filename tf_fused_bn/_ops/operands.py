@@ -33,7 +33,10 @@ def float64_bits(attributes: Attributes, dtype: tf.DType) -> list[int]:
 
 
 def attributes(op: tf.Operation) -> Attributes:
+    """Only a group norm has "groups" among them."""
     found = {name: op.get_attr(name) for name in _shared_attributes()}
+    if "groups" in steps(op):
+        found["groups"] = op.get_attr("groups")
     if bits := found["float64_bits"]:
         found.update(zip(_SCALARS, struct.unpack("3d", struct.pack("3q", *bits)), strict=True))
     return {name: v.decode() if isinstance(v, bytes) else v for name, v in found.items()}
@@ -42,7 +45,7 @@ def attributes(op: tf.Operation) -> Attributes:
 def steps(op: tf.Operation) -> list[str]:
     """Only the two private ops have any."""
     is_private = op.type in (names.STEPS, names.STEPS_GRADIENT)
-    return [step.decode() for step in op.get_attr("steps")] if is_private else []
+    return list(map(tf.compat.as_str, op.get_attr("steps"))) if is_private else []
 
 
 def listed(steps: Sequence[str], column: str) -> list[str]:
@@ -101,7 +104,7 @@ def outputs(op: tf.Operation) -> Operands:
 
 def gives_y(op: tf.Operation) -> bool:
     """Whether it is an op of ours that ends a norm's forward pass."""
-    return op.type in (*names.NORMS, names.STEPS) and "y" in output_names(op)
+    return op.type in names.NORMS and "y" in output_names(op) and "replay" not in steps(op)
 
 
 def gives_dx(op: tf.Operation) -> bool:

@@ -1,5 +1,6 @@
 """What the op computes, in TensorFlow's own ops."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -75,12 +76,15 @@ def along_channels(vector: tf.Tensor, x: tf.Tensor, attributes: Attributes) -> t
 
 
 def with_input_steps(inputs: Operands, attributes: Attributes) -> Operands:
-    """The inputs, with an x that is past any bias or activation before the norm."""
+    """The inputs, with an x that is past any bias, shift or activation before the norm."""
     x = inputs["x"]
     if (bias := inputs.get("cancelled_bias")) is not None:
         # As in the op, the statistics are those of x. The bias keeps its gradient, and its NaN.
         zero = bias - tf.stop_gradient(bias)
         return inputs | {"x": x + tf.cast(along_channels(zero, x, attributes), x.dtype)}
+    if (shift := inputs.get("shift")) is not None:
+        wide = tf.cast(x, shift.dtype) + _with_image_axes(shift, x, attributes["axis"])
+        return inputs | {"x": tf.cast(wide, x.dtype)}
     if "input_activation" not in attributes:
         return inputs
     if operands.is_given(inputs["input_bias"]):
@@ -137,3 +141,21 @@ def normalize_exactly(inputs: Operands, attributes: Attributes, add_up: AddUp) -
     v = tf.reshape(v, shape)
     v.set_shape(inputs["x"].shape)
     return Normalized(v, tf.reshape(mean, pieces[1]), tf.reshape(variance, pieces[1]), count)
+
+
+def normalize_groups(inputs: Operands, attributes: Attributes) -> tf.Tensor:
+    """Likewise for a group norm. It has four axes in between, since converters take few more."""
+    x, (axis,), groups = inputs["x"], attributes["axis"], attributes["groups"]
+    shape = [tf.shape(x)[a] if size is None else size for a, size in enumerate(x.shape)]
+    outer, inner = math.prod(shape[1:axis]), math.prod(shape[axis + 1 :])
+    v = tf.reshape(x, [shape[0], outer, groups, shape[axis] // groups * inner])
+    v -= tf.reduce_mean(v, (1, 3), keepdims=True)
+    if not activations.IS_FOR_EXPORT.get():  # There it would be a pass more than stock's.
+        v -= tf.reduce_mean(v, (1, 3), keepdims=True)
+    variance = tf.reduce_mean(tf.square(v), (1, 3), keepdims=True)
+    v = tf.reshape(v * tf.math.rsqrt(variance + attributes["epsilon"]), shape)
+    if operands.is_given(inputs["scale"]):
+        v *= along_channels(inputs["scale"], x, attributes)
+    if operands.is_given(inputs["offset"]):
+        v += along_channels(inputs["offset"], x, attributes)
+    return v

@@ -1,11 +1,12 @@
 """Whole ops of ours in stock ops, for exports, for vectorizing, and to differentiate twice."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._ops import library, names, operands, plain
+from tf_fused_bn._ops import library, names, operands, plain, private
 from tf_fused_bn._ops.gradients import source_of
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.operands import Attributes, Operands
@@ -93,10 +94,11 @@ def widened(op: tf.Operation, given: Operands) -> Operands:
         found["side_input"] = tf.zeros_like(found["x"])
     if "excite" in operands.steps(op):  # Its result is the same for any gate.
         found["gate"] = tf.ones([tf.shape(found["x"])[0], tf.size(mean)], real)
+    vector = mean.shape[1:] if "groups" in operands.steps(op) else tf.shape(mean)
     if not operands.is_given(given["scale"]):
-        found["scale"] = tf.ones_like(mean)
+        found["scale"] = tf.ones(vector, real)
     if not operands.is_given(given["offset"]):
-        found["offset"] = tf.zeros_like(mean)
+        found["offset"] = tf.zeros(vector, real)
     return found
 
 
@@ -111,10 +113,11 @@ def kept_gate(op: tf.Operation, given: Operands, is_reserve_ours: bool) -> tf.Te
         return tf.reshape(tf.cast(given["reserve"], tf.bool), tf.shape(given["x"]))
     reads = {name: given[name] for name in _READ_BY_ALL}
     reads["dy"] = tf.ones_like(given["x"])
-    found = raw_ops.fused_batch_norm_grad_ex(
-        **reads, **attributes, has_side_input=True, parameter_gradients=False
-    )
-    return found.dz > 0
+    backward = raw_ops.fused_batch_norm_grad_ex
+    if "groups" in attributes:
+        backward = functools.partial(private.backward, ["norm", "groups"])
+    _, dz, *_ = backward(**reads, **attributes, has_side_input=True, parameter_gradients=False)
+    return dz > 0
 
 
 def gradients(
@@ -126,7 +129,11 @@ def gradients(
 
     def results() -> list[tf.Tensor]:
         activated = plain.with_input_steps(inputs, attributes)
-        v, side = plain.normalize_exactly(activated, attributes, add_up).v, inputs["side_input"]
+        side = inputs["side_input"]
+        if "groups" in attributes:
+            v = plain.normalize_groups(activated, attributes)
+        else:
+            v = plain.normalize_exactly(activated, attributes, add_up).v
         if passes is not None:
             return [tf.where(passes, v + side, tf.zeros_like(v))]
         found = plain.results(v, inputs | {"side_input": [side]}, attributes, "dmeans" in inputs)
@@ -144,12 +151,15 @@ def forward(
 ) -> Operands:
     """In training, `batch` may have other replicas' statistics in it."""
     given = plain.with_input_steps(given, attributes)
-    x, sides = given["x"], given["side_input"]
+    x = given["x"]
     statistics = {"running_mean": given["mean"], "running_variance": given["variance"]}
     if not attributes["is_training"] and x.shape.rank:
         v = plain.normalize_as_stock(given, attributes)
         return plain.results(v, given, attributes, with_means) | statistics
     wide = given | {"x": tf.cast(x, given["mean"].dtype)}
+    if "groups" in attributes:  # Its other stand-ins read no saved statistics.
+        v = tf.cast(plain.normalize_groups(wide, attributes), x.dtype)
+        return _with_reserve(plain.results(v, given, attributes), given, attributes)
     batch = batch or plain.normalize_exactly(wide, attributes, tf.identity)
     found = plain.results(tf.cast(batch.v, x.dtype), given, attributes, with_means)
     if not attributes["is_training"]:
@@ -157,8 +167,12 @@ def forward(
     inv_variance = tf.math.rsqrt(batch.variance + attributes["epsilon"])
     found |= _running_statistics(given, attributes, batch)
     found |= {"saved_mean": batch.mean, "saved_inv_variance": inv_variance}
-    if library.backward_needs(attributes, bool(sides)).mask:
-        found["reserve"] = tf.reshape(found["y"] > 0, [-1])
+    return _with_reserve(found, given, attributes)
+
+
+def _with_reserve(found: Operands, given: Operands, attributes: Attributes) -> Operands:
+    if library.backward_needs(attributes, bool(given["side_input"])).mask:
+        return found | {"reserve": tf.reshape(found["y"] > 0, [-1])}
     return found
 
 

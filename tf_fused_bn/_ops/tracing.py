@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
+from tf_fused_bn._ops import names
 
 IS_ENABLED = threading.Event()
 RECOMPUTES = threading.Event()
@@ -59,8 +60,8 @@ class Notes:
         norms: Our ops that the pass is to start from.
         kept: The ops of the layers that `fuse` keeps.
         watched: The tensors that a tape watches.
-        left_stock: The batch norms that do not run our op, and why.
-        other_norms: The class of each layer that is another kind of norm, by the layer's id.
+        left_stock: The batch and group norms that do not run our op, and why.
+        layer_norms: The ids of the layers that are a LayerNormalization.
         is_logged: Whether the log has had its say on this graph.
         added: The ops that the pass added, if no gradient needs them.
         replaced: Then for each of their results, the tensor whose place it took.
@@ -70,7 +71,7 @@ class Notes:
     kept: set[str] = dataclasses.field(default_factory=set)
     watched: set[int] = dataclasses.field(default_factory=set)
     left_stock: dict[str, str] = dataclasses.field(default_factory=dict)
-    other_norms: dict[int, str] = dataclasses.field(default_factory=dict)
+    layer_norms: set[int] = dataclasses.field(default_factory=set)
     is_logged: bool = False
     added: set[str] = dataclasses.field(default_factory=set)
     replaced: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -82,3 +83,14 @@ _NOTES: weakref.WeakKeyDictionary[Any, Notes] = weakref.WeakKeyDictionary()
 def notes(graph: Any = None) -> Notes:
     """By default, of the graph that is being traced."""
     return _NOTES.setdefault(graph or tf.compat.v1.get_default_graph(), Notes())
+
+
+@contextlib.contextmanager
+def noted_for_the_pass() -> Iterator[None]:
+    """It starts from each norm that is added meanwhile."""
+    if not fuses() or not tf.inside_function():
+        yield
+        return
+    with _tensorflow.added_ops(tf.compat.v1.get_default_graph()) as ops:
+        yield
+    notes().norms += [op.name for op in ops if op.type in names.NORMS]

@@ -43,7 +43,8 @@ def _arguments(chain: Chain) -> dict[str, Any]:
     found = operands.inputs(chain.norm) | operands.attributes(chain.norm) | {"x": chain.x}
     for step in chain.steps:
         found |= step.arguments
-    found["steps"] = ["norm", *(step.name for step in chain.steps if step.name)]
+    own = operands.steps(chain.norm) or ["norm"]
+    found["steps"] = [*own, *(step.name for step in chain.steps if step.name)]
     return found | {"float64_bits": operands.float64_bits(found, chain.x.dtype)}
 
 

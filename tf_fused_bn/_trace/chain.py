@@ -88,13 +88,17 @@ class Chain:
         return bool(self.norm.type == names.NORMALIZE)
 
     @property
+    def is_grouped(self) -> bool:
+        return "groups" in operands.steps(self.norm)
+
+    @property
     def is_native(self) -> bool:
         return operands.is_native(self.norm)
 
     @property
     def why_not_private(self) -> str | None:
-        """Why it cannot take the steps that only the private op has, and no stored model."""
-        if not self.norm.get_attr("replaces_stock"):
+        """Why it cannot take the steps of a batch norm that only the private op has."""
+        if self.is_grouped or not self.norm.get_attr("replaces_stock"):
             return "only a stock batch norm is fused with it"
         return "the batch norm is synchronized" if self.is_synchronized else None
 

@@ -29,7 +29,7 @@ def complete(graph: Any) -> None:
     if fused := fusion.detach(graph):
         with safety.net(f"Left the rest of {graph.name} unfused"):
             _rewrite(fused)
-    elif tracing.fuses() or tracing.notes(graph).left_stock or tracing.notes(graph).other_norms:
+    elif tracing.fuses() or tracing.notes(graph).left_stock or tracing.notes(graph).layer_norms:
         with safety.net(f"Left {graph.name} out of the log"):
             report.log(graph, [], set())
 

@@ -19,7 +19,7 @@ def _kind(chain: Chain) -> str:
     """Such as "bias + norm + relu"."""
     before = [step.word for step in reversed(chain.steps) if step.x is not None]
     after = [step.word for step in chain.steps if step.result is not None]
-    return " + ".join([*before, "norm", *after])
+    return " + ".join([*before, "group norm" if chain.is_grouped else "norm", *after])
 
 
 def _layer(norm: tf.Operation) -> int:
@@ -40,7 +40,7 @@ def _summary(name: str, chains: list[Chain], left_stock: int) -> str:
     kind_by_layer = {_layer(chain.norm): _kind(chain) for chain in reversed(chains)}
     kinds = collections.Counter(sorted(kind_by_layer.values()))
     counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
-    fused = f"{name}: fused {kinds.total()} of {kinds.total() + left_stock} batch norms"
+    fused = f"{name}: fused {kinds.total()} of {kinds.total() + left_stock} norms"
     return f"{fused}: {counts}." if counts else f"{fused}."
 
 
@@ -61,10 +61,9 @@ def log(graph: Any, chains: list[Chain], accounted: Collection[tf.Operation]) ->
     lines = []
     if chains or noted.left_stock:
         lines.append(_summary(graph.name, chains, len(noted.left_stock)))
-    elif noted.other_norms:
-        counts = collections.Counter(noted.other_norms.values()).most_common()
-        kinds = " and ".join(f"{count} {kind}" for kind, count in counts)
-        lines.append(f"{graph.name}: has no batch norm, only {kinds}, so there is nothing to gain.")
+    elif noted.layer_norms:
+        only = f"only {len(noted.layer_norms)} LayerNormalization, which stays stock"
+        lines.append(f"{graph.name}: has {only}, so there is nothing to gain.")
     lines += [f"Left {norm} stock: {reason}." for norm, reason in noted.left_stock.items()]
     lines += [
         f"Left {refusal.neighbour.name} apart from {label(chain.norm)}: {refusal.reason}."

@@ -1,4 +1,4 @@
-"""Stock batch norms under `enable`: our op where it takes the call, and otherwise their own code."""
+"""Stock norms under `enable`: our op where it takes the call, and otherwise their own code."""
 
 import functools
 import warnings
@@ -8,9 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
-from tf_fused_bn._keras import norms
+from tf_fused_bn._keras import group_norms, norms
 from tf_fused_bn._keras.layer import FusedBatchNormalization
-from tf_fused_bn._ops import functions, layout, library, tracing
+from tf_fused_bn._ops import functions, layout, library, plain, tracing
 from tf_fused_bn._ops.library import BUILD_INFO, raw_ops
 from tf_fused_bn._ops.target import Target
 from tf_fused_bn._trace import safety
@@ -53,7 +53,7 @@ def _unsupported_device() -> str | None:
 
 
 def _setting_obstacle() -> str | None:
-    """Why no stock batch norm may run our op here."""
+    """Why no stock norm may run our op here."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return "this is a graph of TensorFlow 1"
     strategy = tf.distribute.get_strategy()
@@ -98,9 +98,9 @@ def call_layer(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs
     if tracing.fuses() and not isinstance(layer, FusedBatchNormalization):
         with safety.net(f"Left {layer.name} stock"):
             if reason := _keras_obstacle(layer):
-                _warn_once(f"tf_fused_bn leaves BatchNormalization stock: {reason}.")
+                _warn_once(f"tf_fused_bn leaves {norms.kind_of(layer)} stock: {reason}.")
                 _note(layer.name, reason)
-            elif (y := _call_our_op(original, layer, *args, **kwargs)) is not None:
+            elif (y := _CALLS[norms.kind_of(layer)](original, layer, *args, **kwargs)) is not None:
                 return y
     return original(layer, *args, **kwargs)
 
@@ -113,11 +113,11 @@ def _keras_obstacle(layer: Any) -> str | None:
     return None
 
 
-def _call_our_op(
+def _call_batch_norm(
     original: Callable[..., Any], layer: Any, inputs: Any, training: Any = None, mask: Any = None
 ) -> tf.Tensor | None:
     mode = norms.resolve_training(layer, training)
-    if reason := _layer_obstacle(original, layer, inputs, mode, mask):
+    if reason := _layer_obstacle(original, layer) or _batch_obstacle(layer, inputs, mode, mask):
         _note(layer.name, reason)
         return None
     return norms.in_mode(
@@ -125,10 +125,26 @@ def _call_our_op(
     )
 
 
-def call_other_norm(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_group_norm(
+    original: Callable[..., Any], layer: Any, inputs: Any, mask: Any = None
+) -> tf.Tensor | None:
+    reason = _layer_obstacle(original, layer) or group_norms.obstacle(layer, inputs, mask)
+    if reason := reason or _group_obstacle(inputs, layer.axis):
+        _note(layer.name, reason)
+        return None
+    return group_norms.normalize(original, layer, inputs)
+
+
+_CALLS: dict[str, Callable[..., tf.Tensor | None]] = {
+    "BatchNormalization": _call_batch_norm,
+    "GroupNormalization": _call_group_norm,
+}
+
+
+def call_layer_norm(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Only for the log."""
     if tracing.fuses() and tf.inside_function():
-        tracing.notes().other_norms[id(layer)] = original.__qualname__.partition(".")[0]
+        tracing.notes().layer_norms.add(id(layer))
     return original(layer, *args, **kwargs)
 
 
@@ -148,12 +164,25 @@ def call_kept(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs:
     return result
 
 
-def _layer_obstacle(call: Any, layer: Any, x: Any, mode: Any, mask: Any) -> str | None:
+def _layer_obstacle(call: Any, layer: Any) -> str | None:
     if not norms.is_stock_code(call):
         return "another library has replaced its call"
     if helper := norms.overridden_helper(layer):
         return f"it overrides {helper}"
-    reason = _setting_obstacle() or norms.obstacle(layer, x, mode, mask)
+    return _setting_obstacle()
+
+
+def _group_obstacle(x: tf.Tensor, axis: int) -> str | None:
+    target, image = Target.current(), [x.shape[a] for a in plain.image_axes(x, [axis])]
+    if target.has_gpu:
+        return "group norms run our op only where TensorFlow has no GPU"
+    if target.is_xla and None in image:
+        return "XLA may pad images of unknown size"
+    return None
+
+
+def _batch_obstacle(layer: Any, x: Any, mode: Any, mask: Any) -> str | None:
+    reason = norms.obstacle(layer, x, mode, mask)
     if not reason and norms.uses_fused_op(layer):
         reason = _why_fused_op_wins(x, mode is not False)
     return reason or _why_xla_wins(x, tf.nest.flatten(layer.axis), mode is not False)

@@ -67,11 +67,12 @@ _OPENVINO = Part("exports to OpenVINO", {_keras.OPENVINO_FUNCTION: exports.freez
 _NORMS = [
     Part("tf.compat.v1.nn.fused_batch_norm", {_tensorflow.FUSED_BATCH_NORM: stock.call_function}),
     # Another library's patch may call ours, which can fuse only from beneath it.
-    *(Part("BatchNormalization", {call: stock.call_layer}, True) for call in norms.STOCK_CALLS),
+    *(Part(name, {call: stock.call_layer}, True) for call, name in norms.STOCK_CALLS.items()),
     *(
-        Part(name, {f"{package}:layers.{name}.call": stock.call_other_norm})
-        for package in _keras.PACKAGES
-        for name in ("GroupNormalization", "LayerNormalization")
+        Part(
+            "LayerNormalization", {f"{name}:layers.LayerNormalization.call": stock.call_layer_norm}
+        )
+        for name in _keras.PACKAGES
     ),
 ]
 _MODELS = [

@@ -7,7 +7,17 @@ A step says how the replacement does its work, so a neighbour's whole story is i
 from collections.abc import Callable, Iterable
 
 from tf_fused_bn._trace.chain import Chain
-from tf_fused_bn._trace.patterns import activation, add, bias, fold, gate, layout, padding, pool
+from tf_fused_bn._trace.patterns import (
+    activation,
+    add,
+    bias,
+    fold,
+    gate,
+    layout,
+    padding,
+    pool,
+    shift,
+)
 from tf_fused_bn._trace.scene import Scene
 from tf_fused_bn._trace.steps import Offer
 
@@ -24,6 +34,7 @@ PATTERNS: tuple[tuple[str, Pattern], ...] = (
     ("gate", gate.match),
     ("input_activation", activation.before_norm),
     ("bias", bias.match),
+    ("shift", shift.match),
     ("plain", fold.into_plain_ops),
     ("fold", fold.into_convolution),
     ("padding", padding.match),

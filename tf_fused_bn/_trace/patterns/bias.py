@@ -39,8 +39,8 @@ class Bias(steps.Step):
 
 def match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
     value, passed = scene.behind(chain.x)
-    found = _split(value.op, chain.channel_axes)
-    if found is None or not is_same_shape(found[0], value):
+    found = split(value.op, chain.channel_axes)
+    if found is None or chain.is_grouped or not is_same_shape(found[0], value):
         return
     (x, bias), is_cancelled = found, chain.is_training and not chain.argument("input_activation")
     if chain.is_synchronized:
@@ -50,11 +50,11 @@ def match(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
     elif not chain.is_native:
         yield steps.Refusal(value.op, "this back end does not take one in training")
     else:
-        source, between = _in_float32(bias, scene)
+        source, between = in_float32(bias, scene)
         yield Bias(ops=(*between, *passed, value.op), x=x, bias=source, name="bias")
 
 
-def _in_float32(bias: tf.Tensor, scene: Scene) -> tuple[tf.Tensor, tuple[tf.Operation, ...]]:
+def in_float32(bias: tf.Tensor, scene: Scene) -> tuple[tf.Tensor, tuple[tf.Operation, ...]]:
     """A cancelled bias' gradient is so small that float16 would lose it, so it goes past that."""
     value, passed = bias, []
     while value.op.type in ("Identity", "Reshape", "Squeeze", "ExpandDims"):
@@ -64,7 +64,7 @@ def _in_float32(bias: tf.Tensor, scene: Scene) -> tuple[tf.Tensor, tuple[tf.Oper
     return (source, (*passed, *casts)) if casts else (bias, ())
 
 
-def _split(op: tf.Operation, axes: list[int]) -> tuple[tf.Tensor, tf.Tensor] | None:
+def split(op: tf.Operation, axes: list[int]) -> tuple[tf.Tensor, tf.Tensor] | None:
     """x and the bias, if the op adds one value to each channel."""
     if op.type not in ("BiasAdd", "AddV2", "Add") or len(axes) != 1:
         return None

@@ -60,6 +60,8 @@ def beside_skip(chain: Chain, scene: Scene) -> Iterator[steps.Offer]:
 
 def _why_op_cannot(chain: Chain, route: Route) -> str | None:
     pool, zeros = route.reader, route.zeros or [0] * 4
+    if chain.is_grouped:
+        return "only a batch norm is fused with it"
     if pool.get_attr("ksize") not in _WINDOWS or pool.get_attr("strides") != [1, 2, 2, 1]:
         return "only windows of 2 and 3 with a stride of 2 are fused"
     paddings = (b"VALID",) if route.is_padded else (b"SAME", b"VALID")

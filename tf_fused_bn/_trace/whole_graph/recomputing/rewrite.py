@@ -140,11 +140,13 @@ def _repeat(op: tf.Operation, parents: Sequence[tf.Tensor]) -> tf.Tensor:
         if steps := [step for step in operands.steps(op) if step != "skip"]:
             return private.forward(steps, **given)[0]
         return raw_ops.fused_batch_norm_ex(**given).y
-    given.pop("cancelled_bias", None)  # The saved mean is without it.
-    given.setdefault("input_bias", operands.absent(given["mean"].dtype))
     given |= {"mean": saved["saved_mean"], "variance": saved["saved_inv_variance"]}
-    given.pop("replica_moments", None)
     reserve = saved["reserve"]
+    if "groups" in given:
+        return private.forward(["replay", *operands.steps(op)[1:]], **given, reserve=reserve)[0]
+    given.pop("cancelled_bias", None)  # The saved mean is without it.
+    given.pop("replica_moments", None)
+    given.setdefault("input_bias", operands.absent(given["mean"].dtype))
     if op.get_attr("pool_window"):  # Without the pool's part: see cc/core/reserve.h.
         reserve = reserve[: tf.float64.size * tf.size(given["mean"])]
     # A synchronized norm's gradient needs the other replicas.
