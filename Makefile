@@ -51,9 +51,8 @@ sanitize: $(VENV)/.demo
 neon: $(VENV)/.demo
 	$(RUN) tools.neon
 
-# TENSORFLOW="2.20 2.21" builds for those versions instead.
 wheel: $(VENV)/.test
-	$(RUN) tools.release $(TENSORFLOW)
+	$(RUN) tools.release
 
 $(VENV)/.%: requirements/%.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,5 @@
-"""Has setuptools call Bazel, and pins the wheel to the TensorFlow that it was built against."""
+"""Has setuptools call Bazel, and says which TensorFlow the wheel needs."""
 
-import re
 import sys
 from pathlib import Path
 
@@ -31,26 +30,13 @@ class BinaryDistribution(Distribution):
         return True
 
 
-def version() -> str:
-    """A wheel's names its TensorFlow, as in 0.3.0+tf2.22, so that pip tells two builds apart."""
-    source = (Path(__file__).parent / "tf_fused_bn/__init__.py").read_text()
-    release: str = re.findall(r'__version__ = "(.*)"', source)[0]
-    tensorflow = tensorflows.installed()
-    if tensorflow is None or "sdist" in sys.argv:
-        return release
-    return f"{release}+tf{tensorflows.minor(tensorflow.version)}"
-
+# A release's wheel serves every supported TensorFlow, and so names none: pip would install
+# `tensorflow` over `tensorflow-cpu`. Any other build has one adapter, and needs that one's.
+_TENSORFLOW = [] if install.other_pythons() else [tensorflows.requirement()]
 
 setup(
-    version=version(),
-    install_requires=[
-        tensorflows.requirement(),
-        tensorflows.NUMPY,
-        "absl-py",
-        "cffi",
-        "h5py",
-        "wrapt",
-    ],
+    install_requires=[*_TENSORFLOW, tensorflows.NUMPY, "absl-py", "cffi", "h5py", "wrapt"],
+    extras_require={"tensorflow": [tensorflows.ANY_SUPPORTED]},
     cmdclass={"build_py": BuildWithBazel, "bdist_wheel": AnyPythonWheel},
     distclass=BinaryDistribution,
 )

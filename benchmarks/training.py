@@ -17,8 +17,8 @@ import tf_fused_bn
 from benchmarks import networks, rounds
 from benchmarks.rounds import Result
 from benchmarks.rows import Row
-from tf_fused_bn._cli import memory
 from tf_fused_bn._keras import loop
+from tf_fused_bn._report import memory
 from tf_fused_bn._trace import switch
 
 keras = tf.keras

@@ -14,9 +14,9 @@ import tensorflow as tf
 
 import tf_fused_bn
 from tests.support import fusions, live_ops
-from tf_fused_bn._cli import model_report
 from tf_fused_bn._keras import keras
 from tf_fused_bn._ops import operands
+from tf_fused_bn._report import stages
 from tf_fused_bn._trace.chain import label
 
 SIDE = 32
@@ -162,7 +162,7 @@ def activations_left_apart(model, spec):
 
 def other_passes(model, spec):
     """The layers that the log names as staying apart, other than activations."""
-    with model_report._logged() as messages:
+    with stages.logged() as messages:
         graph = fused(lambda x: model(x, training=True), spec).graph
     log = "\n".join(messages)
     ops = map(graph.get_operation_by_name, re.findall(r"Left (\S+) apart", log))

@@ -7,9 +7,9 @@ from tensorflow.python.eager import context
 
 import tf_fused_bn
 from tests.support import RUNNERS, assert_close, fusions, live_ops, nodes, random_inputs
-from tf_fused_bn._cli import model_report
 from tf_fused_bn._keras import keras
 from tf_fused_bn._ops import operands
+from tf_fused_bn._report import stages
 from tf_fused_bn._trace import lowering
 
 
@@ -127,7 +127,7 @@ def check_fit(strategy):
         pairs += [(fit(synchronized), wanted), (fit(local), wanted_local)]
         for model in (synchronized, local):
             run = tf.function(lambda m: strategy.run(m, [tf.ones([4, 3])], {"training": True}))
-            with model_report._logged() as lines:
+            with stages.logged() as lines:
                 graph = run.get_concrete_function(model).graph
             assert "fused 1 of 1 norms" in lines[0]
             ours = [op for op in live_ops(graph) if operands.gives_y(op)]

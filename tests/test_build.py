@@ -1,6 +1,5 @@
 """The libraries as built, and the wheel that carries them."""
 
-import json
 import os
 import re
 import subprocess
@@ -15,8 +14,9 @@ import tensorflow as tf
 
 import tf_fused_bn
 from tests.support import ROOT
+from tf_fused_bn import _installed
 from tf_fused_bn._ops import library as _library
-from tools import bazel, locate, release, tensorflows
+from tools import bazel, locate
 
 
 def output(*command, **options):
@@ -43,7 +43,7 @@ def test_wheel(wheel):
     metadata = next(wheel.glob("*.dist-info/METADATA")).read_text()
     assert f"Requires-Dist: tensorflow=={minor}.*" in metadata
     assert "Requires-Dist: numpy<2.6" in metadata
-    assert f"\nVersion: {tf_fused_bn.__version__}+tf{minor}\n" in metadata
+    assert f"\nVersion: {tf_fused_bn.__version__}\n" in metadata
     assert "AND LicenseRef-NVIDIA" in metadata and next(wheel.glob("*.dist-info/licenses/NOTICE"))
     for path in filter(Path.is_file, wheel.rglob("*")):
         assert not any(
@@ -141,13 +141,16 @@ def test_the_build_takes_the_installed_tensorflow(name, version, wanted, install
 
 def test_the_command_for_rebuilding_gets_its_own_build_tools():
     """Without isolation it would need py-rattler, which a user does not have."""
-    assert _library._REBUILD.startswith("pip install") and "isolation" not in _library._REBUILD
+    assert _installed.REBUILD.startswith("pip install") and "isolation" not in _installed.REBUILD
 
 
-def test_the_release_covers_each_supported_tensorflow():
-    workflow = (ROOT / ".github/workflows/release.yml").read_text()
-    assert f"tensorflow: {json.dumps(tensorflows.SUPPORTED)}" in workflow
-    assert tuple(release._NEWEST_PYTHON) == tensorflows.SUPPORTED
+def test_a_wheel_with_every_adapter_names_no_tensorflow(tmp_path):
+    code = "import sys, tools.build_backend as b; b.prepare_metadata_for_build_wheel(sys.argv[1])"
+    environment = os.environ | {"FUSED_BN_OTHER_PYTHONS": sys.executable}
+    output(sys.executable, "-c", code, tmp_path, cwd=ROOT, env=environment)
+    metadata = next(tmp_path.glob("*.dist-info/METADATA")).read_text()
+    (needed,) = re.findall("Requires-Dist: tensorflow.*", metadata)
+    assert needed.endswith('extra == "tensorflow"')
 
 
 def test_a_cpu_only_build_warns_once_beside_a_gpu(monkeypatch):

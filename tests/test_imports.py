@@ -5,7 +5,8 @@ import pytest
 
 from tests import support
 
-LAYERS = ["_tensorflow", "_patches", "_ops", "_keras", "_layer", "_trace", "_rewrite", "_cli"]
+LAYERS = ["_installed", "_tensorflow", "_patches", "_ops", "_keras", "_layer", "_trace", "_rewrite"]
+LAYERS += ["_report", "_cli"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

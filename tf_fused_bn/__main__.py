@@ -12,7 +12,9 @@ from collections.abc import Sequence
 
 from absl import app, flags, logging
 
-from tf_fused_bn._cli import loading, model_report, self_test
+from tf_fused_bn._cli import loading, self_test
+from tf_fused_bn._report import report
+from tf_fused_bn._report.failure import Failure
 
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "Of the measured training step.", 1)
 _STEPS = flags.DEFINE_integer("steps", 10, "The least number of steps in each timed round.", 1)
@@ -35,10 +37,12 @@ def _main(argv: Sequence[str]) -> int:
         return 0 if self_test.run() else 1
     try:
         shapes = [loading.parse_shape(text) for text in _SHAPES.value]
-        settings = _BATCH_SIZE.value, _STEPS.value, shapes, _MODULES.value, _POLICY.value
-        request = loading.Request(argv[1], *settings, _ALLOWS_CODE.value)
-        return 0 if model_report.report(request) else 1
-    except loading.Failure as failure:
+        settings = _BATCH_SIZE.value, shapes, _MODULES.value, _POLICY.value, _ALLOWS_CODE.value
+        model, x = loading.load(loading.Request(argv[1], *settings))
+        compiles = loading.saved_jit_compile(argv[1])
+        found = report(model, x, None, _BATCH_SIZE.value, jit_compile=compiles, steps=_STEPS.value)
+        return int(found.agrees is False)
+    except Failure as failure:
         print(failure, file=sys.stderr)
         return 1
 

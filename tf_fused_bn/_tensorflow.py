@@ -10,11 +10,12 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, forwardprop_util, record, tape
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.eager.polymorphic_function import function_type_utils, polymorphic_function
 from tensorflow.python.framework import (
     config,
     convert_to_constants,
@@ -33,6 +34,9 @@ _Result = TypeVar("_Result")
 _PYTHON = "tensorflow.python"
 TRACE_FUNCTION = f"{_PYTHON}.framework.func_graph:func_graph_from_py_func"
 TRACE_CACHE_KEY = f"{_PYTHON}.eager.polymorphic_function.function_context:make_function_context"
+FIND_TRACE = f"{_PYTHON}.eager.polymorphic_function.tracing_compilation:trace_function"
+CALL_FUNCTION = f"{_PYTHON}.eager.polymorphic_function.polymorphic_function:Function.__call__"
+CALL_TRACE = f"{_PYTHON}.eager.polymorphic_function.concrete_function:ConcreteFunction._call_flat"
 TAPE_GRADIENT = f"{_PYTHON}.eager.imperative_grad:imperative_grad"
 TAPE_WATCH = f"{_PYTHON}.eager.tape:watch"
 FUSED_BATCH_NORM = f"{_PYTHON}.ops.gen_nn_ops:fused_batch_norm_v3"
@@ -131,6 +135,32 @@ def _in_a_loop(given: Any) -> list[tf.Tensor]:
     known = tf.get_static_value(length)
     indices = tf.range(length[0]) if known is None else tf.constant([*range(known[0])], tf.int32)
     return list(tf.map_fn(one, indices, fn_output_signature=[v.dtype for v in given.outputs]))
+
+
+# Functions
+
+
+def function_around(graph: Any) -> Any:
+    """The graph of the tf.function that a loop's body or a branch belongs to."""
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def needs_own_graph(function: Any) -> bool:
+    """Whether a tf.function is to be run in a way that the current graph is not."""
+    return bool(function._attributes or function._jit_compile and not is_under_xla())
+
+
+def run_code_of(function: Any, args: Any, kwargs: Any) -> Any:
+    """In the current graph, as a later trace of that tf.function would run it."""
+    options = function._no_variable_creation_config
+    bound = function_type_utils.canonicalize_function_inputs(
+        args, kwargs, options.polymorphic_type, options.default_values
+    )
+    status = ag_ctx.Status.ENABLED if options.autograph else ag_ctx.Status.DISABLED
+    with ag_ctx.ControlStatusCtx(status, options.autograph_options):
+        return options.python_function(*bound.args, **bound.kwargs)
 
 
 # Replicas

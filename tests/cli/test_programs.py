@@ -1,5 +1,6 @@
 """The examples, the self-test, and the code in the manual."""
 
+import json
 import re
 
 import pytest
@@ -32,6 +33,19 @@ def test_two_workers(option):
     printed = run_module("examples.two_workers", "--steps=80", option)
     first, second = numbers_after("accuracy", printed)
     assert min(first, second) > 0.6 and (first == second or option == "--jit_compile")
+
+
+@pytest.mark.slow
+def test_notebook():
+    cells = json.loads((ROOT / "examples/quickstart.ipynb").read_text())["cells"]
+    install, *code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    assert install.startswith("%pip install")
+    checks = """
+(stock, _), (ours, _) = runs.values()
+assert ours[-1] < ours[0] / 4 and np.allclose(ours, stock, atol=0.02), runs
+assert len(left.lines) == len(right.patches) == 2 and figures.agrees
+"""
+    assert "fused 4 of 4 norms" in run_python("\n".join([*code, checks]), MPLBACKEND="agg")
 
 
 def test_benchmarks_need_a_device():

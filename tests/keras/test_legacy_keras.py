@@ -22,8 +22,11 @@ CHOSEN = " and ".join(f"not {name}" for name in _SKIPPED)
 LAYERS = [
     "keras/layer keras/like_stock trace/enable trace/other_versions",
     "keras/fuse keras/stored.py::test_what_fuse_and_unfuse_saved "
-    "keras/stored.py::test_the_weights_that_a_fused_model_saved",
-    "trace/differential trace/bias",
+    "keras/stored.py::test_the_weights_that_a_fused_model_saved "
+    "trace/group_norm.py::test_any_groups_rank_and_axis "
+    "trace/group_norm.py::test_what_stays_stock_is_logged "
+    "report/report.py::test_it_measures_the_model_and_leaves_it_as_it_was",
+    "trace/differential trace/bias trace/group_norm report/report",
 ]
 PASS = [
     "trace/patterns trace/patterns_under_xla trace/neighbours.py::test_each_form_is_stocks "
@@ -35,7 +38,11 @@ PASS = [
     "keras/export trace/exports_are_stock",
 ]
 # The oldest Keras cannot read what the newest wrote.
-OLDEST_LAYERS = ["keras/like_stock keras/fuse keras/export", LAYERS[0], LAYERS[2]]
+OLDEST_LAYERS = [
+    "keras/like_stock keras/fuse keras/export trace/group_norm.py::test_an_input_of_another_dtype",
+    LAYERS[0],
+    LAYERS[2],
+]
 
 
 @pytest.mark.parametrize("files", LAYERS[:2] + PASS[:2] if IS_BRIEF else LAYERS + PASS)

@@ -16,7 +16,7 @@ from tests.support import (
     wide,
     with_gradients,
 )
-from tf_fused_bn import fused_batch_norm
+from tf_fused_bn import _installed, fused_batch_norm
 
 X = np.array([1.0, 2, 3, 4])
 Y = np.array([-1.341104, -0.447035, 0.447035, 1.341104])
@@ -226,13 +226,20 @@ def test_xla_when_imported_after_the_first_op():
     """)
 
 
-def test_another_tensorflow():
-    printed = run_python("""
+@pytest.mark.parametrize("is_supported", [False, True])
+def test_another_tensorflow(is_supported):
+    lacking = sorted({*_installed.BUILD_INFO["supported_tensorflows"]} - {*_installed.ADAPTERS})
+    version = f"{lacking[0]}.1" if is_supported else "2.99.0"
+    printed = run_python(f"""
         import tensorflow as tf
-        tf.__version__ = "2.99.0"
+        tf.__version__ = "{version}"
+        del tf.keras  # Nothing else may be touched first.
         try:
             import tf_fused_bn
         except ImportError as error:
             print(error)
     """)
-    assert "but 2.99.0 is installed" in printed and "Rebuild it with `pip install" in printed
+    way_out = (
+        "rebuild it with `pip install" if is_supported else "supports TensorFlow 2.20, 2.21, 2.22"
+    )
+    assert f"but {version} is installed" in printed and way_out in printed

@@ -1,5 +1,6 @@
 """Plain enable() recomputes as much as a step needs in order to fit. Here the test sets the memory."""
 
+import contextlib
 import logging
 import re
 
@@ -7,14 +8,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import assert_close, assert_each_close, fusions, live_ops
+from tests.models import L
+from tests.support import assert_close, assert_each_close, live_ops
 from tests.trace.test_recompute import count, mobile, model_of, step, under_xla_too
 from tests.traced import X
 from tf_fused_bn import enable
-from tf_fused_bn._keras import IS_LEGACY, loop
+from tf_fused_bn._keras import IS_LEGACY, keras, loop
 from tf_fused_bn._keras.loop import batches
 from tf_fused_bn._ops import names
 from tf_fused_bn._ops.target import Target
+from tf_fused_bn._trace import report
 
 
 @pytest.fixture
@@ -90,14 +93,140 @@ def test_a_batch_that_is_a_variable_or_a_constant(make):
     assert replays(of_own_batch) == replays(lambda x: step(model, x), X) > 0
 
 
-def test_a_warning_says_where_it_cannot_act(caplog):
-    inner = tf.function(model := model_of(mobile))
+OPEN = [tf.TensorSpec([None, *X.shape[1:]])]
 
-    def outer(x):
+
+def batch_of(size):
+    return tf.tile(X, [size // len(X), 1, 1, 1])
+
+
+def gradients_through(call, model):
+    def function(x):
         with tf.GradientTape() as tape:
-            loss = tf.sin(inner(x, training=True))
+            loss = tf.sin(call(x, training=True))
         return tape.gradient(loss, model.trainable_weights)
 
+    return function
+
+
+def two_blocks():
+    """Nothing in it is random."""
+    keras.utils.set_random_seed(0)
+    layers = [keras.Input(X.shape[1:])]
+    for _ in range(2):
+        layers += [L.Conv2D(24, 3, padding="same"), L.BatchNormalization(), L.ReLU()]
+    return keras.Sequential([*layers, L.Conv2D(4, 1)])
+
+
+def in_a_loop(function):
+    def looping(x):
+        total = function(x[:1])
+        for _ in tf.range(2):
+            total = [a + b for a, b in zip(total, function(x), strict=True)]
+        return total
+
+    return looping
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, _: tf.function(f, OPEN),
+        lambda f, _: tf.function(f, OPEN, jit_compile=True),
+        lambda f, _: tf.function(lambda x, inner=tf.function(f): inner(x), OPEN),  # noqa: B008
+        lambda f, _: tf.function(lambda x, inner=tf.function(f, OPEN): inner(x)),  # noqa: B008
+        lambda f, _: tf.function(in_a_loop(f), OPEN),
+        lambda _, model: tf.function(gradients_through(tf.function(model), model), OPEN),
+    ],
+    ids=["plain", "xla", "open_outside", "open_inside", "in_a_loop", "tape_outside"],
+)
+def test_an_open_batch_size_gets_a_trace_for_what_would_not_fit(trace, freed_with):
+    model, stock = two_blocks(), two_blocks()
+    ours, wanted = (trace(gradients_through(m, m), m) for m in (model, stock))
+    found = []
+    assert not freed_with(1e6, lambda: ours(X))
+    assert freed_with(1e6, lambda: found.extend(ours(batch_of(240).numpy())))
+    # That was logged as it was traced, and these have their traces.
+    assert not freed_with(1e6, lambda: (ours(batch_of(240)), ours(X)))
+    assert_each_close(found, wanted(batch_of(240)), 1e-4)
+
+
+def test_a_large_argument_that_is_not_the_batch(freed_with):
+    function = gradients_through(model := two_blocks(), model)
+    traced = tf.function(lambda x, table: function(x + table[0]), [*OPEN, tf.TensorSpec([999])])
+    assert not freed_with(1e6, lambda: traced(X, tf.ones(999)))
+
+
+class Compiled(L.Layer):
+    def __init__(self):
+        super().__init__()
+        self.inner = two_blocks()
+
+    @tf.function
+    def call(self, x, training=None):
+        x = self.inner(x, training=training)
+        if tf.reduce_sum(x) > 0:  # For AutoGraph.
+            x = -x
+        return x
+
+
+@under_xla_too
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_a_call_that_is_a_function_of_its_own(is_asked, compiles, monkeypatch):
+    def run(context, memory):
+        monkeypatch.setattr(Target, "free_bytes", lambda *_: memory)
+        layer = Compiled()
+        with context():
+            function = tf.function(gradients_through(layer, layer), jit_compile=compiles)
+            traced = function.get_concrete_function(X)
+        return count(live_ops(traced.graph), names.REPLAY), [*traced(X), *layer.get_weights()]
+
+    replays, found = run(lambda: enable(recompute=is_asked), 1e9 if is_asked else 0)
+    assert replays == 2 and run(enable, 1e9)[0] == 0
+    assert_each_close(found, run(contextlib.nullcontext, 0)[1], 1e-4)
+
+
+@under_xla_too
+def test_a_compiled_function_in_a_compiled_step(compiles):
+    model, stock = two_blocks(), two_blocks()
+    function = gradients_through(tf.function(model, jit_compile=compiles), model)
     with enable(recompute=True):
-        assert fusions(tf.function(outer).get_concrete_function(X).graph)
-    assert [r.levelname for r in caplog.records if "saves nothing" in r.message] == ["WARNING"]
+        traced = tf.function(function, jit_compile=True).get_concrete_function(X)
+    assert count(live_ops(traced.graph), names.REPLAY) == 2
+    assert_each_close(traced(X), gradients_through(stock, stock)(X), 1e-4)
+
+
+def test_no_mask_crosses_a_call():
+    def results(context):
+        norm = L.BatchNormalization()
+        norm(X)
+        inner = tf.function(lambda x, one: (norm(x, training=True) * tf.identity(one)[0], 2))
+
+        def outer(x):
+            with tf.GradientTape():
+                return inner(L.Masking(0.0)(x * tf.cast(x[..., :1] > 0, x.dtype)), np.ones(1, "f"))
+
+        with context():
+            return tf.function(outer)(X)
+
+    (y, two), (wanted, _) = map(results, (lambda: enable(recompute=True), contextlib.nullcontext))
+    assert_close(y, wanted, 1e-5)
+    assert tf.is_tensor(two) and two == 2
+
+
+@pytest.mark.parametrize(
+    "inner, outer, reason",
+    [
+        (lambda m: tf.function(m, jit_compile=True), tf.function, "the same jit_compile"),
+        (tf.function, lambda f: f, "under a tape in eager code"),
+        (lambda m: m, lambda f: f, "runs eagerly"),
+        (lambda m: tf.function(m).get_concrete_function(X, training=True), tf.function, "concrete"),
+    ],
+)
+def test_a_warning_says_where_it_cannot_act(inner, outer, reason, caplog):
+    report.warn_of_no_savings.cache_clear()
+    with enable(recompute=True):
+        function = outer(gradients_through(inner(model := two_blocks()), model))
+        function(X), function(X)
+    (warning,) = [record for record in caplog.records if "saves nothing" in record.message]
+    assert warning.levelname == "WARNING" and reason in warning.message

@@ -627,7 +627,9 @@ def test_the_log_of_a_model_with_only_layer_norms(caplog):
     model = keras.Sequential([keras.Input(X.shape[1:]), *layers])
     with enable(), caplog.at_level(logging.INFO, "tf_fused_bn"):
         model.predict(X, verbose=0)
-    assert "only 2 LayerNormalization, which stays stock, so there is nothing to gain" in caplog.text
+    assert (
+        "only 2 LayerNormalization, which stays stock, so there is nothing to gain" in caplog.text
+    )
 
 
 def test_a_model_that_is_loaded_keeps_its_optimizer(tmp_path):

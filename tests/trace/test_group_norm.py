@@ -31,6 +31,12 @@ with_and_without_xla = pytest.mark.parametrize("compiles", [False, True])
 SHAPE = (3, 5, 4, 6)
 
 
+@pytest.fixture(autouse=True)
+def at_any_size(request, monkeypatch):
+    if request.node.originalname != "test_stock_keeps_what_it_does_faster":
+        monkeypatch.setattr(groups, "is_faster", lambda *_: True)
+
+
 def random(*shape, dtype="float32", seed=0):
     return tf.cast(np.random.default_rng([seed, *shape]).normal(0.5, 2, shape), dtype)
 
@@ -332,7 +338,8 @@ def test_exports_hold_stock_ops(trains, tmp_path):
         tf.saved_model.save(module, str(tmp_path))
     saved = saved_model_pb2.SavedModel.FromString((tmp_path / "saved_model.pb").read_bytes())
     assert not [node for node in nodes(saved.meta_graphs[0].graph_def) if "Fused" in node.op]
-    assert_each_close(tf.saved_model.load(str(tmp_path)).run(*x), function(*x), 1e-4)
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert_each_close(loaded.run(*x), function(*x), 1e-4)
 
 
 def test_litert_needs_no_flex():
@@ -380,6 +387,28 @@ def test_what_stays_stock_is_logged(case, caplog, monkeypatch):
         "mask": "a mask",
     }
     assert "Left gn stock" in caplog.text and reason[case] in caplog.text
+
+
+@pytest.mark.parametrize(
+    "shape, axis, compiles, is_ours",
+    [
+        ((None, 6), -1, False, False),
+        ((2, 6, 6, 6), -1, False, True),
+        ((2, 6, 6, 6), -1, True, False),
+        ((2, 12, 12, 6), -1, True, True),
+        ((2, None, None, 6), -1, False, True),
+        ((2, 6, 12, 12), 1, False, False),
+        ((2, 6, 32, 32), 1, True, True),
+    ],
+)
+def test_stock_keeps_what_it_does_faster(shape, axis, compiles, is_ours):
+    """Unless memory is what the user asks for."""
+    norm = built(shape, axis=axis)
+    for recompute in (False, True):
+        with enable(recompute=recompute):
+            function = tf.function(lambda x: norm(x), jit_compile=compiles)
+            graph = function.get_concrete_function(tf.TensorSpec(shape)).graph
+        assert bool(fusions(graph)) == (is_ours or recompute)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""What `python -m tf_fused_bn` runs."""
+"""The command line: the self-test, and loading a model file for the report."""

@@ -12,20 +12,17 @@ from typing import Any
 import h5py
 import tensorflow as tf
 
-from tf_fused_bn._keras import IS_LEGACY, graph, keras, symbolic_inputs
+from tf_fused_bn._keras import IS_LEGACY, keras, symbolic_inputs
+from tf_fused_bn._report import data
+from tf_fused_bn._report.failure import Failure, gist
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
-
-
-class Failure(Exception):
-    """Its message is for the user."""
 
 
 @dataclasses.dataclass
 class Request:
     path: str
     batch_size: int
-    steps: int
     shapes: list[list[int]]
     modules: list[str]
     policy: str | None = None  # In place of the model's own.
@@ -39,23 +36,15 @@ def parse_shape(text: str) -> list[int]:
     return list(map(int, sizes))
 
 
-def gist(error: Exception) -> str:
-    """Keras puts the cause below a line of its own for each layer that the error passed."""
-    lines = (line.strip() for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines())
-    causes = (line for line in lines if line and not line.startswith("Exception encountered"))
-    return next(causes, type(error).__name__)[:300]
-
-
 def load(request: Request) -> tuple[Any, Any]:
-    """The model and a batch. Each call gives equal copies, which draw the same random numbers."""
-    keras.utils.set_random_seed(0)
+    """The model, and random inputs for it."""
     with keras.utils.custom_object_scope(_custom_objects(request.modules)):
         return _load(request)
 
 
 def _load(request: Request) -> tuple[Any, Any]:
     model = _read(request)
-    batch = _batch_for(model, request)
+    batch = data.random_inputs(model, _sample_specs(model, request.shapes), request.batch_size)
     try:
         model(batch)
     except tf.errors.ResourceExhaustedError:
@@ -163,21 +152,3 @@ def _sample_specs(model: Any, shapes: list[list[int]]) -> Any:
             )
         specs.append(tf.TensorSpec(given or own, symbol.dtype))
     return tf.nest.pack_sequence_as(inputs, specs)
-
-
-def _batch_for(model: Any, request: Request) -> Any:
-    layers = graph.descendants(model)
-    vocabularies = [one.input_dim for one in layers if isinstance(one, keras.layers.Embedding)]
-
-    def make(spec: tf.TensorSpec) -> tf.Tensor:
-        shape = [request.batch_size, *spec.shape]
-        if spec.dtype.is_floating:
-            return tf.cast(tf.random.normal(shape), spec.dtype)
-        if spec.dtype.is_integer:
-            end = min(vocabularies, default=256 if spec.dtype == tf.uint8 else 2)
-            return tf.cast(
-                tf.random.uniform(shape, 0, min(end, spec.dtype.max), "int64"), spec.dtype
-            )
-        return tf.fill(shape, "text") if spec.dtype == tf.string else tf.ones(shape, spec.dtype)
-
-    return tf.nest.map_structure(make, _sample_specs(model, request.shapes))

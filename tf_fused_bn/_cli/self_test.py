@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fused_bn
+from tf_fused_bn._installed import ADAPTERS, BUILD_INFO
 from tf_fused_bn._keras import Layer, keras
 from tf_fused_bn._ops import library
-from tf_fused_bn._ops.library import BUILD_INFO
 
 _TOLERANCE = {"float32": 1e-5, "float16": 2.0**-11}
 
@@ -27,7 +27,7 @@ def describe() -> None:
     facts = {
         "tf_fused_bn": tf_fused_bn.__version__,
         "build": f"for GPUs of compute capability {archs}, plus PTX" if archs else "CPU-only",
-        "TensorFlow": f"{tf.__version__} found, {BUILD_INFO['tensorflow']} built against",
+        "TensorFlow": f"{tf.__version__} found, built against {', '.join(ADAPTERS)}",
         "tf.keras": Layer.__module__.partition(".")[0],
         "GPUs": ", ".join(gpus) or "TensorFlow sees none",
         **{name: _backend(name) for name in library.BACKENDS[1:]},

@@ -2,8 +2,22 @@
 
 import tensorflow as tf
 
-from tf_fused_bn._ops import arguments, operands, private, tracing
+from tf_fused_bn._ops import arguments, operands, plain, private, tracing
 from tf_fused_bn._ops.activations import DEFAULT_NEGATIVE_SLOPE
+from tf_fused_bn._ops.target import Target
+
+# Each channel of each sample costs about as much as 30 of its values, and more with channels first.
+_LEAST_PIXELS = 32
+_LEAST_PIXELS_UNDER_XLA = 128
+_LEAST_PLANE = 1024
+
+
+def is_faster(x: tf.Tensor, axis: int, target: Target) -> bool:
+    """Than stock's ops, on the CPU."""
+    pixels = target.elements(tf.TensorShape([x.shape[a] for a in plain.image_axes(x, [axis])]))
+    if axis % x.shape.rank != x.shape.rank - 1:
+        return pixels >= _LEAST_PLANE
+    return pixels >= (_LEAST_PIXELS_UNDER_XLA if target.is_xla else _LEAST_PIXELS)
 
 
 def normalize(

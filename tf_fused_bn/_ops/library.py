@@ -1,47 +1,26 @@
-"""Loads the libraries, once they are known to fit this TensorFlow, and asks them about back ends."""
+"""Loads the libraries, and asks them about back ends."""
 
 import ctypes
 import functools
 import itertools
-import json
 import warnings
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_fused_bn._installed import ADAPTER, BUILD_INFO, FOLDER, REBUILD
+
 BACKENDS = ("auto", "cpu", "cuda", "cudnn")  # In the order of fbn_backend.
-
-_FOLDER = Path(__file__).parent.parent
-_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <tf_fused_bn's source>"
-
-
-def _read_build_info() -> dict[str, Any]:
-    try:
-        info: dict[str, Any] = json.loads((_FOLDER / "_build_info.json").read_text())
-    except FileNotFoundError:
-        raise ImportError(
-            f"tf_fused_bn in {_FOLDER} is not built: run `make build` in its checkout, or leave "
-            "that folder to import the installed package."
-        ) from None
-    built = info["tensorflow"].split(".")[:2]
-    if built != tf.__version__.split(".")[:2]:
-        raise ImportError(
-            f"tf_fused_bn was built for TensorFlow {info['tensorflow']}, but {tf.__version__} is "
-            f"installed, and C++ ops load within one minor version only. Rebuild it with "
-            f"`{_REBUILD}`, or install 'tensorflow=={'.'.join(built)}.*'."
-        )
-    return info
 
 
 def _load_ops() -> Any:
     try:
-        return tf.load_op_library(str(_FOLDER / "libfused_bn_ops.so"))
+        return tf.load_op_library(str(ADAPTER))
     except tf.errors.NotFoundError as error:
         raise ImportError(
             f"tf_fused_bn's library does not load here: {error.message}. If that names GLIBC, "
             "GLIBCXX or CXXABI, it was built against newer system libraries than this process has. "
-            f"Use a wheel from `make wheel`, or rebuild it in this environment with `{_REBUILD}`."
+            f"Use a wheel from `make wheel`, or rebuild it in this environment with `{REBUILD}`."
         ) from None
 
 
@@ -70,17 +49,16 @@ class Step(NamedTuple):
 
 
 def _read_steps() -> dict[str, Step]:
-    row_at = ctypes.CDLL(str(_FOLDER / "libfused_bn_ops.so")).fbn_private_step
+    row_at = ctypes.CDLL(str(ADAPTER)).fbn_private_step
     row_at.argtypes, row_at.restype = [ctypes.c_size_t], ctypes.c_char_p
     rows = itertools.takewhile(bool, map(row_at, itertools.count()))
     cells = (row.decode().split(",") for row in rows)
     return {name: Step(*map(str.split, lists)) for name, *lists in cells}
 
 
-BUILD_INFO = _read_build_info()
 raw_ops = _load_ops()
 STEPS = _read_steps()
-_core = ctypes.CDLL(str(_FOLDER / "libfused_bn.so"))
+_core = ctypes.CDLL(str(FOLDER / "libfused_bn.so"))
 _core.fbn_last_error.restype = ctypes.c_char_p
 _core.fbn_private_traits_of.restype = Traits
 _core.fbn_private_backward_needs.restype = Needs

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -62,6 +63,9 @@ class Notes:
         watched: The tensors that a tape watches.
         left_stock: The batch and group norms that do not run our op, and why.
         layer_norms: The ids of the layers that are a LayerNormalization.
+        largest_batch: The most that fits in memory, if the trace did not know its batch size.
+        bytes_in_calls: For each sample, the size of the norms' inputs in the functions that it calls.
+        has_backward: Whether a tape has taken a gradient in it.
         is_logged: Whether the log has had its say on this graph.
         added: The ops that the pass added, if no gradient needs them.
         replaced: Then for each of their results, the tensor whose place it took.
@@ -72,6 +76,9 @@ class Notes:
     watched: set[int] = dataclasses.field(default_factory=set)
     left_stock: dict[str, str] = dataclasses.field(default_factory=dict)
     layer_norms: set[int] = dataclasses.field(default_factory=set)
+    largest_batch: float = math.inf
+    bytes_in_calls: int = 0
+    has_backward: bool = False
     is_logged: bool = False
     added: set[str] = dataclasses.field(default_factory=set)
     replaced: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -83,6 +90,11 @@ _NOTES: weakref.WeakKeyDictionary[Any, Notes] = weakref.WeakKeyDictionary()
 def notes(graph: Any = None) -> Notes:
     """By default, of the graph that is being traced."""
     return _NOTES.setdefault(graph or tf.compat.v1.get_default_graph(), Notes())
+
+
+def limit_batch(graph: Any, largest: float) -> None:
+    noted = notes(_tensorflow.function_around(graph))
+    noted.largest_batch = min(noted.largest_batch, largest)
 
 
 @contextlib.contextmanager

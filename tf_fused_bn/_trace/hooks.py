@@ -12,7 +12,16 @@ import tensorflow as tf
 from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import tracing
 from tf_fused_bn._ops.target import Target
-from tf_fused_bn._trace import edits, fusion, report, safety, skips, tapes, whole_graph
+from tf_fused_bn._trace import (
+    edits,
+    fusion,
+    large_batches,
+    report,
+    safety,
+    skips,
+    tapes,
+    whole_graph,
+)
 
 
 def trace_function(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -23,9 +32,6 @@ def trace_function(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 def complete(graph: Any) -> None:
-    if tracing.RECOMPUTES.is_set():
-        with safety.net(f"Left {graph.name} out of the log"):
-            report.warn_of_inner_gradients(graph)
     if fused := fusion.detach(graph):
         with safety.net(f"Left the rest of {graph.name} unfused"):
             _rewrite(fused)
@@ -55,8 +61,8 @@ def _rewrite(fused: fusion.Fusion) -> None:
 
 def trace_cache_key(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A model from `fuse` traces its functions apart from the original, which shares them."""
-    key, scope = original(*args, **kwargs), tracing.SCOPE.get()
-    return key if scope is None else _tensorflow.set_apart(key, scope)
+    key, tag = original(*args, **kwargs), (tracing.SCOPE.get(), large_batches.PLANNED.get())
+    return _tensorflow.set_apart(key, tag) if any(tag) else key
 
 
 def tape_gradient(
@@ -77,6 +83,7 @@ def tape_gradient(
     with _tensorflow.added_ops(fused.graph) as ops:
         gradients = original(tape, target, sources, *args, **kwargs)
     fused.backward.update(ops)
+    tracing.notes().has_backward = True
     if any(chain.is_training for chain in fused.chains):
         fused.gradients.append(list(gradients))
     return gradients

@@ -51,15 +51,6 @@ def calls_out_of_reach(graph: Any) -> list[tf.Operation]:
     return [op for op in graph.get_operations() if op.type in _CALLS and _hides_norms(op)]
 
 
-def calls_that_keep_their_values(graph: Any) -> Iterator[tf.Operation]:
-    """Of functions with our op. For a tape outside, TensorFlow has them return all that is inside."""
-    for call in (op for op in graph.get_operations() if op.type in _CALLS):
-        name = call.get_attr("f").name
-        inner = _tensorflow.graph_of_function(graph, name)
-        if name.startswith("__forward_") and inner and tracing.notes(inner).norms:
-            yield call
-
-
 def _hides_norms(call: tf.Operation) -> bool:
     inner = _tensorflow.graph_of_function(call.graph, call.get_attr("f").name)
     if inner is None or tracing.notes(inner).is_logged:

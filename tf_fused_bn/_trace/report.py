@@ -1,6 +1,7 @@
 """What the logger says of a traced function."""
 
 import collections
+import functools
 import logging
 import re
 from collections.abc import Collection
@@ -81,11 +82,7 @@ def log_recomputed(name: str, count: int, freed: int | None, is_to_fit: bool) ->
     LOG.info("%s: recomputes %s%s, which frees %s per sample.", name, tensors, why, amount)
 
 
-def warn_of_inner_gradients(graph: Any) -> None:
-    if call := next(leftovers.calls_that_keep_their_values(graph), None):
-        LOG.warning(
-            "%s: recompute=True saves nothing in %s, since that is a tf.function which the tape is "
-            "outside of. Remove that tf.function: the one around the tape traces its code anyway.",
-            graph.name,
-            call.name,
-        )
+@functools.cache
+def warn_of_no_savings(reason: str) -> None:
+    """Once for each reason, which may come up in every step."""
+    LOG.warning("recompute=True saves nothing here: %s.", reason)

@@ -8,12 +8,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
+from tf_fused_bn._installed import BUILD_INFO
 from tf_fused_bn._keras import group_norms, norms
 from tf_fused_bn._keras.layer import FusedBatchNormalization
-from tf_fused_bn._ops import functions, layout, library, plain, tracing
-from tf_fused_bn._ops.library import BUILD_INFO, raw_ops
+from tf_fused_bn._ops import functions, groups, layout, library, plain, tracing
+from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.target import Target
-from tf_fused_bn._trace import safety
+from tf_fused_bn._trace import report, safety
 
 # Their ops run in this process, which has our kernels.
 _LOCAL_STRATEGIES = (
@@ -101,8 +102,15 @@ def call_layer(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs
                 _warn_once(f"tf_fused_bn leaves {norms.kind_of(layer)} stock: {reason}.")
                 _note(layer.name, reason)
             elif (y := _CALLS[norms.kind_of(layer)](original, layer, *args, **kwargs)) is not None:
+                _warn_of_eager_tape()
                 return y
     return original(layer, *args, **kwargs)
+
+
+def _warn_of_eager_tape() -> None:
+    is_taped = tf.executing_eagerly() and _tensorflow.is_any_tape_recording()
+    if is_taped and tracing.RECOMPUTES.is_set():
+        report.warn_of_no_savings("the model runs eagerly. Put its step into a tf.function")
 
 
 def _keras_obstacle(layer: Any) -> str | None:
@@ -178,6 +186,8 @@ def _group_obstacle(x: tf.Tensor, axis: int) -> str | None:
         return "group norms run our op only where TensorFlow has no GPU"
     if target.is_xla and None in image:
         return "XLA may pad images of unknown size"
+    if not tracing.RECOMPUTES.is_set() and not groups.is_faster(x, axis, target):
+        return "stock is faster for so few pixels"
     return None
 
 

@@ -14,7 +14,7 @@ from tf_fused_bn._keras import compiled, loop, norms, replicas
 from tf_fused_bn._ops import tracing
 from tf_fused_bn._ops.tracing import IS_ENABLED, RECOMPUTES
 from tf_fused_bn._patches import LOCK, Part
-from tf_fused_bn._trace import exports, hooks, skips, stock
+from tf_fused_bn._trace import exports, hooks, inner_functions, large_batches, skips, stock
 
 # Each model from `fuse`, and whether it keeps any layers.
 _fused_models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -85,6 +85,16 @@ _MODELS = [
     )
     for package in _keras.PACKAGES
 ]
+_MEMORY = [
+    Part("functions with an open batch size", {_tensorflow.FIND_TRACE: large_batches.find_trace}),
+    Part(
+        "the memory of inner tf.functions",
+        {
+            _tensorflow.CALL_FUNCTION: inner_functions.call_function,
+            _tensorflow.CALL_TRACE: inner_functions.call_trace,
+        },
+    ),
+]
 LOOP = Part("the loop of `fit`", loop.REPLACEMENTS)
 _REPLICAS = Part("jit_compile=True under a strategy", replicas.REPLACEMENTS)
 _KEPT_LAYERS = [
@@ -105,6 +115,8 @@ def _update() -> None:
         for part in (*_MODELS, _REPLICAS):
             part.switch(works and IS_ENABLED.is_set())
         LOOP.switch(works and IS_ENABLED.is_set() and "loop" not in skips.skipped())
+        for part in _MEMORY:
+            part.switch(works and IS_ENABLED.is_set() and "memory" not in skips.skipped())
         for part in _KEPT_LAYERS:
             part.switch(works and any(_fused_models.values()))
     if works:

@@ -11,6 +11,7 @@ rounding, since Grappler and XLA may regroup the arithmetic.
 
 from collections.abc import Iterator
 
+from tf_fused_bn._ops import tracing
 from tf_fused_bn._trace import report
 from tf_fused_bn._trace.edits import Edit
 from tf_fused_bn._trace.whole_graph.recomputing import budget, recipes, rewrite
@@ -22,7 +23,10 @@ def save_memory(traced: Traced) -> Iterator[Edit]:
     if not traced.backward:
         return
     flow = Flow(traced)
-    shortfall = budget.shortfall(flow)
+    memory = budget.of(flow)
+    shortfall = memory.shortfall
+    if memory.batch is None:
+        tracing.limit_batch(traced.graph, memory.largest_batch)
     if traced.recomputes or shortfall:
         plan = recipes.lean_plan(flow, shortfall, is_greedy=traced.recomputes)
         yield from rewrite.edits(flow, plan, keeps_order=True)

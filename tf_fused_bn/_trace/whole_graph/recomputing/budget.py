@@ -3,6 +3,9 @@
 After running out, TensorFlow can abort in a later step, so trying and catching is not safe.
 """
 
+import dataclasses
+import math
+
 import tensorflow as tf
 
 from tf_fused_bn._ops import operands
@@ -14,21 +17,33 @@ _WORKING_VALUES = 3
 _USABLE_SHARE = 0.8
 
 
-def shortfall(flow: Flow) -> float:
-    """In bytes for each sample. It is 0 if the step fits, or if its size is unknown."""
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    needed: float = 0  # Bytes for each sample, or 0 if the images' size is unknown.
+    free: float = math.inf
+    batch: int | None = None
+
+    @property
+    def shortfall(self) -> float:
+        """In bytes for each sample. It is 0 if the step fits, or if its size is unknown."""
+        return max(self.needed - self.free / self.batch, 0) if self.batch else 0
+
+    @property
+    def largest_batch(self) -> float:
+        return self.free / self.needed if self.needed else math.inf
+
+
+def of(flow: Flow) -> Budget:
     norms = [op for op in flow.order if operands.gives_y(op)]
     values = list(flow.kept.values())
     if not norms or not values or not norms[0].inputs[0].shape[1:].is_fully_defined():
-        return 0
-    batch = norms[0].inputs[0].shape[0] or flow.target.batch_size
-    if not batch:
-        return 0
+        return Budget()
     # Each replica has its own values in this graph, and a device of its own.
     replicas = len({op.device for op in norms})
     sizes = list(map(flow.sample_bytes, values))
     needed = sum(sizes) + replicas * _WORKING_VALUES * max(sizes)
     free = replicas * _USABLE_SHARE * flow.target.free_bytes(norms[0]) - _gradient_bytes(flow)
-    return float(max(needed - free / batch, 0))
+    return Budget(needed, free, norms[0].inputs[0].shape[0] or flow.target.batch_size)
 
 
 def _gradient_bytes(flow: Flow) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_fused_bn._cli.variant import Results, Values, Variant
+from tf_fused_bn._report.variant import Results, Values, Variant
 
 # In float32 it is many roundings, so that it moves values across a ReLU's kink before we would.
 _NUDGES = {"float32": 4e-6, "mixed_float16": 2.0**-11, "mixed_bfloat16": 2.0**-8}
@@ -84,5 +84,5 @@ class Yardstick:
         if not _sizes(wanted).any():
             obstacle = "stock's are all 0 or not finite"
         elif np.median(allowed) > _MOST_TELLING:
-            obstacle = "rounding alone changes stock's too much"
+            obstacle = "rounding alone, or chance, changes stock's too much"
         return Verdict(what, distances[worst], allowed[worst], wanted[worst][0], obstacle)
