@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fused_bn
-from tests.support import fusions, live_ops
-from tf_fused_bn._keras import keras
+from tests.support import ACTIVATIONS, fusions, live_ops
+from tf_fused_bn._keras import keras, norms
 from tf_fused_bn._ops import operands
 from tf_fused_bn._report import stages
 from tf_fused_bn._trace.chain import label
@@ -36,9 +36,13 @@ def application(name, side=None):
 
 
 def hub(name):
-    """ResNet-50, MobileNetV3-Small and EfficientNet-B0. Its presets would need a download."""
+    """ResNet-50, MobileNetV3-Small, EfficientNet-B0 and a small VAE. Presets need a download."""
     import keras_hub
 
+    if name == "VAE":  # Stable Diffusion 3's.
+        from keras_hub.src.models.vae.vae_backbone import VAEBackbone
+
+        return VAEBackbone([32, 64, 64], [2] * 3, [64, 64, 32], [3] * 3, "mode")
     if name == "ResNet":
         widths, depths, strides = [64, 128, 256, 512], [3, 4, 6, 3], [1, 2, 2, 2]
         return keras_hub.models.ResNetBackbone(
@@ -92,7 +96,7 @@ def garden(name):
 
 LIBRARIES = {
     "applications": (application, APPLICATIONS),
-    "hub": (hub, ["ResNet", "MobileNet", "EfficientNet"]),
+    "hub": (hub, ["ResNet", "MobileNet", "EfficientNet", "VAE"]),
     "garden": (
         garden,
         ["ResNet 50", "MobileNet MobileNetV2", "MobileNet MobileNetV3Large", "EfficientNet b0"],
@@ -177,7 +181,7 @@ def errors(make, name):
         step = fused(step, spec) if is_enabled else step
         x = np.random.default_rng(0).normal(size=(4, *spec.shape[1:]))
         groups = *step(tf.constant(x, spec.dtype)), [w for w in model.weights if "moving" in w.name]
-        results.append([np.concatenate([np.ravel(v) for v in group]) for group in groups])
+        results.append([np.concatenate([np.ravel(v) for v in group]) for group in groups if group])
     return [np.linalg.norm(b - a) / np.linalg.norm(a) for a, b in zip(*results, strict=True)]
 
 
@@ -186,9 +190,9 @@ def survey(make, name):
     kinds = [set(kind.split("+")) for kind in fusions(fused(step, spec).graph)]
     shared, missed = activations_left_apart(model, spec)
     return {
-        "norms": sum("moving_mean" in weight.name for weight in model.weights),
+        "norms": sum(map(norms.is_stock_norm, model._flatten_layers())),
         "on our op": len(kinds),
-        "activations": sum(bool(kind - {"norm", "add", "pool", "skip", "gate"}) for kind in kinds),
+        "activations": sum(bool(kind & ACTIVATIONS.keys()) for kind in kinds),
         "adds": sum("add" in kind for kind in kinds),
         "pools": sum("pool" in kind for kind in kinds),
         "gates": sum("gate" in kind for kind in kinds),

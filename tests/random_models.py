@@ -25,6 +25,13 @@ class Shift(L.Layer):
         return x + 0.5 if training else x
 
 
+class Grouped(L.GroupNormalization):
+    """It is called as a batch norm is."""
+
+    def call(self, x, training=None):
+        return super().call(x)
+
+
 class Custom(L.Layer):
     def __init__(self, first, norm, activation, adds_after, **kwargs):
         super().__init__(**kwargs)
@@ -37,7 +44,17 @@ class Custom(L.Layer):
 
 
 class Builder:
-    def __init__(self, seed, policy=None, has_norms=True, is_smooth=False, kind=None, only=None):
+    def __init__(
+        self,
+        seed,
+        policy=None,
+        has_norms=True,
+        is_smooth=False,
+        kind=None,
+        only=None,
+        has_groups=False,
+    ):
+        self.has_groups = has_groups
         self.only = only  # A kind of block.
         self.rng = np.random.default_rng(seed)
         self.policy = str(policy or self.pick("float64", "float32", "float32", "mixed_float16"))
@@ -66,6 +83,9 @@ class Builder:
         if self.norms and self.sometimes(0.15):
             return self.pick(*self.norms)
         settings = dict(scale=self.sometimes(0.8), center=self.sometimes(0.8))
+        if self.has_groups and self.sometimes(0.7):
+            self.norms.append(Grouped(self.pick(1, 2, -1), **settings))
+            return self.norms[-1]
         settings |= dict(momentum=self.pick(0.5, 0.9), trainable=self.sometimes(0.8))
         if self.policy == "mixed_float16" and self.sometimes(0.2):
             settings["dtype"] = "float32"
@@ -80,7 +100,10 @@ class Builder:
 
     def unit(self, x):
         forced = {"training": self.pick(False, True)} if self.sometimes(0.15) else {}
-        return self.norm()(self.linear()(x), **forced)
+        norm, y = self.norm(), self.linear()(x)
+        if self.has_groups and self.sometimes(0.4):
+            y = L.Add()([y, L.Dense(WIDTH)(L.GlobalAveragePooling2D(keepdims=True)(x))])
+        return norm(y, **forced)
 
     def block(self, x, depth):
         kind = self.only or self.pick(

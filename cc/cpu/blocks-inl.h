@@ -171,6 +171,7 @@ HWY_INLINE const T* InputBlock(const void* tensor, int64_t start, int64_t size, 
   if (!tensor) return nullptr;
   const T* block = static_cast<const T*>(tensor) + start;
   if (HWY_LIKELY(size == kBlock)) {
+#pragma GCC unroll 8
     for (size_t line = 0; line < kBlock * sizeof(T); line += 64) {
       __builtin_prefetch(reinterpret_cast<const char*>(block) + ahead + line);
     }
@@ -181,7 +182,7 @@ HWY_INLINE const T* InputBlock(const void* tensor, int64_t start, int64_t size, 
 }
 
 // Writes whole blocks to a tensor: directly, or through `staging` to blend, stream or cut short.
-template <class T>
+template <class T, bool kMayBlend = true>
 class OutputBlocks {
  public:
   OutputBlocks(void* tensor, const fbn_blend& blend, bool streams, T* staging)
@@ -198,7 +199,7 @@ class OutputBlocks {
   }
 
   HWY_INLINE void Put(int64_t i, VecOf<T> value) const {
-    if (HWY_UNLIKELY(blends_)) {
+    if (kMayBlend && HWY_UNLIKELY(blends_)) {
       const TagOf<T> d;
       value = hn::Mul(value, hn::Set(d, alpha_));
       if (beta_ != 0) value = hn::MulAdd(Load(block_ + i), hn::Set(d, beta_), value);
@@ -212,6 +213,7 @@ class OutputBlocks {
     } else if (streams_) {
       // Loads as wide as Put's stores are forwarded from them; wider ones would stall.
       const hn::CappedTag<uint8_t, std::max<size_t>(kLanes<T> * sizeof(T), 16)> bytes;
+#pragma GCC unroll 8
       for (size_t i = 0; i < kBlock * sizeof(T); i += hn::Lanes(bytes)) {
         hn::Stream(hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(staging_) + i), bytes,
                    reinterpret_cast<uint8_t*>(tensor_ + start) + i);

@@ -43,22 +43,34 @@ void NormalizeSpan(const Problem& p, const ForwardArgs args, const Coefficients 
   if (span.around_cache) hwy::FlushStream();
 }
 
-template <class T, Loop kLoop, class MakeChannels>
+// A batch norm in training, as nearly every caller has it.
+constexpr bool IsUsual(const Problem& p, const BackwardArgs& args) {
+  return p.training && !IsGrouped(p) && !Blends(args.data_blend) && KeepsMask(p) == !!args.dz;
+}
+
+// With a cheap activation, the branches for other calls are a quarter of this loop's work.
+template <class T, Loop kLoop>
+inline constexpr bool kHasUsualLoop =
+    kOwnLoop<T, kLoop> == kLoop &&
+    (kLoop == Loop::kNone || kLoop == Loop::kRelu || kLoop == Loop::kRelu6 || kLoop == Loop::kMask);
+
+template <class T, Loop kLoop, bool kIsUsual, class MakeChannels>
 void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coefficients k,
                        const Span span, const MakeChannels& make_channels) {
   const TagOf<T> d;
   const Activation<T> activation(ActivationOf(p));
   const InputStep<T> input(p);
   const size_t ahead = PrefetchBytes(span.many_streams);
-  const bool training = p.training, is_grouped = IsGrouped(p);
-  const bool by_result = GatesByResult(p, args);
+  const bool training = kIsUsual || p.training, is_grouped = !kIsUsual && IsGrouped(p);
+  const bool has_dz = kIsUsual ? kLoop == Loop::kMask : args.dz != nullptr;
+  const bool by_result = !kIsUsual && GatesByResult(p, args);
   const bool adds_after = kLoop == Loop::kAny && AddsAfter(p);
   const void* const side_input =
       kLoop == Loop::kAny && RereadsSideInput(p) ? args.side_input : nullptr;
   const uint8_t* const mask = MaskIn(p, args.reserve);
   alignas(64) T scratch[5][kBlock];
-  OutputBlocks<T> dx(args.dx, args.data_blend, span.around_cache, scratch[3]);
-  OutputBlocks<T> dz(args.dz, args.data_blend, span.around_cache, scratch[4]);
+  OutputBlocks<T, !kIsUsual> dx(args.dx, args.data_blend, span.around_cache, scratch[3]);
+  OutputBlocks<T, !kIsUsual> dz(args.dz, args.data_blend, span.around_cache, scratch[4]);
   ForEachBlock(
       p, span, make_channels,
       [&](int64_t start, int64_t size, auto& channels, MaskCursor& cursor) FBN_LOOP_BODY {
@@ -67,7 +79,7 @@ void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coeffici
         const T* side = InputBlock(side_input, start, size, ahead, scratch[2]);
         const uint64_t positive = kLoop == Loop::kMask ? cursor.Read(mask, size) : 0;
         dx.Open(start, size);
-        if (args.dz) dz.Open(start, size);
+        if (has_dz) dz.Open(start, size);
         for (int64_t i = 0; i < kBlock; i += kLanes<T>, channels.Advance()) {
           const auto raw = Load(x + i), input_bias = channels.Get(k.input_bias);
           const auto centered = hn::Sub(input.Value(kLoop, raw, input_bias), channels.Get(k.mean));
@@ -90,10 +102,10 @@ void InputGradientSpan(const Problem& p, const BackwardArgs args, const Coeffici
             g = hn::Mul(g, gain);
           }
           dx.Put(i, input.Gradient(kLoop, raw, input_bias, g));
-          if (args.dz) dz.Put(i, side_gradient);
+          if (has_dz) dz.Put(i, side_gradient);
         }
         dx.Close(start, size);
-        if (args.dz) dz.Close(start, size);
+        if (has_dz) dz.Close(start, size);
       });
   if (span.around_cache) hwy::FlushStream();
 }
@@ -114,7 +126,11 @@ void InputGradient(const Problem& p, const BackwardArgs& args, const Coefficient
                    const Span& span) {
   WithChannels<T>(p, [&](const auto& make_channels) HWY_ATTR {
     WithLoop<T>(LoopOf(p), [&](auto loop) HWY_ATTR {
-      InputGradientSpan<T, loop>(p, args, k, span, make_channels);
+      if constexpr (kHasUsualLoop<T, loop>) {
+        if (IsUsual(p, args))
+          return InputGradientSpan<T, loop, true>(p, args, k, span, make_channels);
+      }
+      InputGradientSpan<T, loop, false>(p, args, k, span, make_channels);
     });
   });
 }

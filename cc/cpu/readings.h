@@ -42,6 +42,8 @@ using One = std::integral_constant<int64_t, 1>;
 // What the readings have in common whose row is one step of `outer`.
 class OuterRows {
  public:
+  static constexpr int64_t kRowStep = 64;
+
   explicit OuterRows(const Problem& p) : p_(p) {}
 
   int64_t IndexOf(int64_t row, int64_t channel) const {
@@ -50,8 +52,6 @@ class OuterRows {
   int64_t Values(int64_t rows) const { return rows * p_.inner; }
 
  protected:
-  static constexpr int64_t kRowStep = 64;
-
   int64_t rows() const { return p_.inner == 0 ? 0 : p_.outer; }
   int64_t width() const { return p_.channels * p_.inner; }
 

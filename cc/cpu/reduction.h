@@ -80,8 +80,11 @@ class Reduction {
     if (AcrossSamples::Suits(p, many_streams)) return AcrossSamples(p);
     if (LongPlanes::Suits(p)) return LongPlanes(p);
     const int64_t inner = std::max<int64_t>(p.inner, 1);
-    // Narrower groups make more tasks of a small tensor.
-    const int64_t columns = TasksFor(p) >= kAmpleTasks ? kMostColumns : kMostColumns / 4;
+    // Narrower groups make more tasks of a small tensor. But they cut one stream into pieces, which
+    // costs a fifth of the time, so there the rows make the tasks if they can.
+    const bool has_rows = !many_streams && p.outer / OuterRows::kRowStep >= TasksFor(p);
+    const int64_t columns =
+        has_rows || TasksFor(p) >= kAmpleTasks ? kMostColumns : kMostColumns / 4;
     const int64_t group = std::clamp<int64_t>(columns / inner, 1, p.channels);
     const int64_t copies = group == p.channels ? FoldedRows::CopiesFor(p.channels * inner) : 1;
     if (copies > 1) return FoldedRows(p, copies);

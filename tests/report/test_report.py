@@ -48,7 +48,7 @@ def compiled(**settings):
 
 def state_of(model):
     metrics = [variable for metric in model.metrics for variable in metric.variables]
-    return [np.array(v) for v in (*model.variables, *model.optimizer.variables, *metrics)]
+    return [v.numpy() for v in (*model.variables, *model.optimizer.variables, *metrics)]
 
 
 def assert_unchanged(model, before):

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 import tf_fused_bn
+from tests import random_models
 from tests.models import L
 from tests.support import (
     DTYPES,
@@ -19,6 +20,7 @@ from tests.support import (
     fusions,
     live_ops,
     nodes,
+    run_python,
 )
 from tf_fused_bn import enable
 from tf_fused_bn._keras import IS_LEGACY, keras
@@ -230,6 +232,40 @@ def test_recomputation(compiles):
     wanted += ["shift+groups+silu"] * 3
     graph = compare(blocks, values, wanted, recompute=True, jit_compile=compiles)
     assert sum("replay" in operands.steps(op) for op in live_ops(graph)) >= 3
+
+
+@pytest.mark.parametrize("seed", range(400, 412))
+def test_random_models(seed):
+    def speed_up(model, batch):
+        function = tf.function(lambda x: random_models.step(model, x), jit_compile=seed % 4 == 0)
+        spec = tf.TensorSpec([None if seed % 2 else len(batch), *batch.shape[1:]], batch.dtype)
+        with enable(recompute=seed % 3 == 0):
+            traced = function.get_concrete_function(spec)
+        has_any = any(isinstance(one, L.GroupNormalization) for one in model._flatten_layers())
+        assert any("groups" in kind for kind in fusions(traced.graph)) == has_any
+        return model, traced(batch)
+
+    policy = "float32" if IS_LEGACY else None  # In 16 bits, its own layer is too rough.
+    random_models.assert_matches_stock(
+        seed, speed_up, blocks=3, kind="images", has_groups=True, policy=policy
+    )
+
+
+def test_the_same_bits_with_any_number_of_threads():
+    """Two threads share out the three samples, and five share each of them."""
+    printed = run_python("""
+        import hashlib
+        from benchbn import memory, problems, timing
+
+        timing.copies_to_defeat_cache = lambda _: 1
+        for threads in (1, 2, 5):
+            problem = problems.parse("mb3ic64ih80,groups8,silu")
+            (step,) = timing.filled_steps(memory.Device("cpu", threads), problem)
+            step.forward(), step.backward()
+            results = [step.buffers[name].array for name in ("y", "dx", "dscale", "dshift")]
+            print(hashlib.sha256(b"".join(values.tobytes() for values in results)).hexdigest())
+    """)
+    assert len(printed.split()) == 3 and len(set(printed.split())) == 1
 
 
 def exact_norm(x, scale, offset):
