@@ -9,7 +9,6 @@ _PAGE = Path(__file__).parent.parent / "docs/performance.md"
 _CHARTS = (
     ("Under XLA", "Times as fast", "model.fit with enable()", "times as fast as stock"),
     ("Under XLA", "With the same loop", "What fusing adds", "times as fast as stock in our loop"),
-    ("Memory", "Share of stock's", "Memory with recompute=True", "share of stock's"),
 )
 
 
@@ -21,12 +20,14 @@ def _figures(section: str, name: str) -> dict[str, float]:
 
 
 def main() -> None:
-    figure = Figure(figsize=(16, 4), layout="constrained")
+    figure = Figure(figsize=(12, 3.5), layout="constrained")
     figure.suptitle(
         "Keras 3 on an H200, under XLA and in mixed float16 unless named "
         "(* and two-pass imitate older GPUs)"
     )
-    for axes, (section, column, title, unit) in zip(figure.subplots(1, 3), _CHARTS, strict=True):
+    for axes, (section, column, title, unit) in zip(
+        figure.subplots(1, len(_CHARTS)), _CHARTS, strict=True
+    ):
         ratios = _figures(section, column)
         axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f", padding=3)
         axes.axvline(1, color="black", linewidth=0.8)
