@@ -22,11 +22,11 @@ def short_rounds(monkeypatch):
     monkeypatch.setattr(comparison, "_ROUNDS", 1)
 
 
-def classifier(*first):
+def classifier():
     keras.utils.set_random_seed(0)
     block = [L.Conv2D(4, 3), L.BatchNormalization(momentum=0.5), L.ReLU(), L.Dropout(0.5)]
     head = [L.GlobalAveragePooling2D(), L.Dense(3, "softmax")]
-    return keras.Sequential([keras.Input(X.shape[1:]), *first, *block, *head])
+    return keras.Sequential([keras.Input(X.shape[1:]), *block, *head])
 
 
 class Halving(keras.optimizers.schedules.LearningRateSchedule):
@@ -184,8 +184,9 @@ def test_a_function_inside_the_model_is_not_left_fused():
         def call(self, x, training=None):
             return tf.nn.relu(self.norm(x, training=training))
 
-    model = classifier(Inner())
-    assert report(model, X, batch_size=24, steps=1).agrees
+    model = keras.Sequential([keras.Input(X.shape[1:]), Inner()])
+    for _ in range(2):
+        assert report(model, X, batch_size=24, steps=1).agrees
     traced = tf.function(lambda x: model(x, training=True)).get_concrete_function(X)
     assert not fusions(traced.graph)
 

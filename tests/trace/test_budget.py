@@ -151,6 +151,15 @@ def test_an_open_batch_size_gets_a_trace_for_what_would_not_fit(trace, freed_wit
     assert_each_close(found, wanted(batch_of(240)), 1e-4)
 
 
+def test_an_iterator_keeps_its_one_trace(freed_with):
+    """It does not show its batch size."""
+    function = gradients_through(model := two_blocks(), model)
+    traced = tf.function(lambda batches: function(next(batches)))
+    batches = iter(tf.data.Dataset.from_tensor_slices(X).batch(4))
+    assert not freed_with(0, lambda: (traced(batches), traced(batches)))
+    assert traced.experimental_get_tracing_count() == 1
+
+
 def test_a_large_argument_that_is_not_the_batch(freed_with):
     function = gradients_through(model := two_blocks(), model)
     traced = tf.function(lambda x, table: function(x + table[0]), [*OPEN, tf.TensorSpec([999])])

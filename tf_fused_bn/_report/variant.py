@@ -6,6 +6,7 @@ Each variant shares its layers and variables, and has traces, metrics and a hist
 import contextlib
 import copy
 import functools
+import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fused_bn._keras import compute_dtypes, copies, keras, trials
+from tf_fused_bn._ops import tracing
 from tf_fused_bn._report.data import Batch
 from tf_fused_bn._rewrite import fuse
 from tf_fused_bn._trace import disable, enable, switch
@@ -22,6 +24,7 @@ from tf_fused_bn._trace import disable, enable, switch
 STOCK, PLAIN, LEAN = "stock", "enable()", "recompute=True"
 UNLOOPED = "fusing alone"
 _FOR_LABELS = ("loss", "metrics", "weighted_metrics")  # The starts of arguments of `compile`.
+_TAGS = itertools.count(-1, -1)  # No layer has such an id.
 Values = list[tuple[str, np.ndarray[Any, Any]]]  # Each tensor, after its name.
 Results = dict[str, Values]
 
@@ -88,12 +91,13 @@ class Variant:
         snapshot: trials.Snapshot,
     ) -> None:
         self._name, self._inputs, self._snapshot = name, batch.inputs, snapshot
+        # Under a scope of its own, the tf.functions inside the model are traced anew, and apart.
+        self._scope = tracing.Scope(name != STOCK, frozenset([next(_TAGS)]))
         dtypes = compute_dtypes(model)
         self.policy = next(
             (f"mixed_{d}" for d in ("float16", "bfloat16") if d in dtypes), "float32"
         )
         with self._switched(), copies.scope_of(model):
-            # Even the tf.functions inside such a copy are traced apart from the original's.
             self._model = self._trainer = fuse(model, keep=[model.name] * (name == STOCK))
             settings, data = self._settings(model, jit_compile), batch.whole
             if not has_own_loss(model, batch):
@@ -128,7 +132,7 @@ class Variant:
 
     @contextlib.contextmanager
     def _switched(self) -> Iterator[None]:
-        with enable(recompute=self._name == LEAN):
+        with enable(recompute=self._name == LEAN), tracing.setting(tracing.SCOPE, self._scope):
             if self._name == STOCK:
                 disable()
             elif self._name == UNLOOPED:

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tf_fused_bn._ops import tracing
 from tf_fused_bn._ops.target import BATCH_SIZE
+from tf_fused_bn._trace import safety
 
 # It sets the further traces apart in each function's cache.
 PLANNED = contextvars.ContextVar[int | None]("planned_batch_size", default=None)
@@ -31,7 +32,10 @@ def find_trace(
     largest = tracing.notes(trace.graph).largest_batch
     if largest == math.inf:
         return trace
-    if size := _size_above(largest, (args, kwargs), trace.graph):
+    size = None
+    with safety.net(f"Left {trace.graph.name} without a plan for its batch size"):
+        size = _size_above(largest, (args, kwargs), trace.graph)
+    if size:
         planned = math.ceil(_STEP ** math.ceil(math.log(size, _STEP)))
         with tracing.setting(PLANNED, planned), tracing.setting(BATCH_SIZE, planned):
             return original(args, kwargs, tracing_options)
@@ -42,9 +46,12 @@ def find_trace(
 
 def _size_above(largest: float, arguments: Any, graph: Any) -> int | None:
     """Of the tensors that go where the graph has left the first size open."""
-    values = tf.nest.flatten(arguments, expand_composites=True)
+    values = [
+        value.values[0] if isinstance(value, tf.distribute.DistributedValues) else value
+        for value in tf.nest.flatten(arguments)
+    ]
     shapes = [tf.TensorShape(v.shape) for v in values if isinstance(v, tf.Tensor | np.ndarray)]
-    large = [shape for shape in shapes if shape.rank and (shape[0] or 0) > largest]
+    large = [shape for shape in shapes if shape.rank and shape[0] and shape[0] > largest]
     if not large:
         return None
     opened = [value.shape for value in graph.inputs if value.shape[:1].num_elements() is None]
