@@ -1,5 +1,6 @@
 """The libraries as built, and the wheel that carries them."""
 
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -16,7 +17,7 @@ import tf_fused_bn
 from tests.support import ROOT
 from tf_fused_bn import _installed
 from tf_fused_bn._ops import library as _library
-from tools import bazel, locate
+from tools import bazel, locate, tensorflows
 
 
 def output(*command, **options):
@@ -137,6 +138,20 @@ def test_the_build_takes_the_installed_tensorflow(name, version, wanted, install
         [python, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True
     )
     assert wanted in done.stdout + done.stderr
+
+
+def test_our_own_metadata_is_not_taken_for_tensorflows(tmp_path, monkeypatch):
+    (tmp_path / "PKG-INFO").write_text("Name: tf_fused_bn\nVersion: 0.4.0\n")
+
+    class AnyName(importlib.metadata.DistributionFinder):
+        def find_spec(self, *_):
+            return None
+
+        def find_distributions(self, context):
+            return [importlib.metadata.Distribution.at(tmp_path)]
+
+    monkeypatch.setattr(sys, "meta_path", [AnyName(), *sys.meta_path])
+    assert tensorflows.required().version == tf.__version__
 
 
 def test_the_command_for_rebuilding_gets_its_own_build_tools():

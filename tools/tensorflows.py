@@ -17,6 +17,9 @@ def installed() -> importlib.metadata.Distribution | None:
     """Whichever of its packages supplied it. Exits if it is not supported."""
     for name in ("tensorflow", "tensorflow-cpu", "tf-nightly"):
         for found in importlib.metadata.distributions(name=name):
+            # During a build, pip adds a finder that gives our own metadata under any name.
+            if found.name.replace("_", "-") != name:
+                continue
             if minor(found.version) not in SUPPORTED:
                 sys.exit(
                     f"{name} {found.version} is installed, but tf_fused_bn supports TensorFlow "
