@@ -131,6 +131,12 @@ def test_several_inputs_and_outputs_under_xla(capsys):
     assert report(model, x, y, steps=1).agrees and "under XLA" in capsys.readouterr().out
 
 
+def test_jit_compile_that_was_set_after_compile(capsys):
+    model = compiled(jit_compile=True)
+    model.jit_compile = False
+    assert report(model, X, Y, steps=1).agrees and "without XLA" in capsys.readouterr().out
+
+
 def test_without_data_it_uses_a_stand_in_loss(capsys):
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:

@@ -38,6 +38,16 @@ def test_each_weight_is_judged_by_itself(stock, ours, wanted):
     assert wanted in str(verdict)
 
 
+@pytest.mark.parametrize("ours, agrees", [(1.002, True), (1.1, False)])
+def test_a_kink_that_only_the_larger_nudge_crosses(ours, agrees):
+    class Kinked(Given):
+        def results(self, nudge=0, seed=0):
+            return super().results(nudge > 1e-5)
+
+    (verdict,) = agreement.Yardstick(Kinked(1e-3, w=[1.0])).judge(Given(0, w=[ours]).results())
+    assert verdict.agrees == agrees
+
+
 def test_noise_is_called_noise():
     results = {
         STOCK: Measured([1, 1.2], 9),

@@ -1,7 +1,7 @@
 """Whether a variant's results are stock's within rounding.
 
 A deep network can turn one rounding into a large change of its gradients. So the allowance comes from
-how far stock's own results move when its weights are nudged by about one rounding. Each weight is
+how far stock's own results move when its weights are nudged by about as much as it errs. Each weight is
 judged by itself, since a bias is too small to show among all gradients.
 """
 
@@ -12,8 +12,9 @@ import numpy as np
 
 from tf_fused_bn._report.variant import Results, Values, Variant
 
-# In float32 it is many roundings, so that it moves values across a ReLU's kink before we would.
-_NUDGES = {"float32": 4e-6, "mixed_float16": 2.0**-11, "mixed_bfloat16": 2.0**-8}
+# Each is tried only if the one before explains too little. Stock's float32 sums over a plain
+# background err by as much as the first, and then take values across a ReLU's kink that it leaves.
+_NUDGES = {"float32": (4e-6, 3e-5), "mixed_float16": (2.0**-11,), "mixed_bfloat16": (2.0**-8,)}
 _MARGIN = 4
 _MOST_TELLING = 0.5  # With a larger allowance, nearly any result would pass.
 # Of the largest of its kind. A smaller tensor may be all rounding noise, as a cancelled bias' gradient is.
@@ -64,21 +65,26 @@ def _distances(found: Values, wanted: Values) -> Floats:
 
 class Yardstick:
     def __init__(self, stock: Variant) -> None:
-        self._nudge = _NUDGES[stock.policy]
-        self._wanted = stock.results()
-        self._nudged = [stock.results(self._nudge, seed) for seed in range(2)]
+        self._stock, self._wanted = stock, stock.results()
+        self._nudged: dict[float, list[Results]] = {}
 
     def judge(self, found: Results) -> list[Verdict]:
         return [self._verdict(what, found[what]) for what in self._wanted]
 
     def _verdict(self, what: str, found: Values) -> Verdict:
+        for nudge in _NUDGES[self._stock.policy]:
+            if nudge not in self._nudged:
+                self._nudged[nudge] = [self._stock.results(nudge, seed) for seed in range(2)]
+            if (verdict := self._verdict_at(nudge, what, found)).agrees:
+                break
+        return verdict
+
+    def _verdict_at(self, nudge: float, what: str, found: Values) -> Verdict:
         if not (wanted := self._wanted[what]):
             return Verdict(what, 0, 0, obstacle="there are none")
-        moved = np.max([_distances(other[what], wanted) for other in self._nudged], axis=0)
+        moved = np.max([_distances(other[what], wanted) for other in self._nudged[nudge]], axis=0)
         # A weight of few values may have moved little by chance.
-        allowed = _MARGIN * np.maximum(
-            moved, max(self._nudge, np.quantile(moved, 0.75, method="lower"))
-        )
+        allowed = _MARGIN * np.maximum(moved, max(nudge, np.quantile(moved, 0.75, method="lower")))
         distances = _distances(found, wanted)
         worst, obstacle = np.argmax(distances / np.minimum(allowed, 1e30)), ""
         if not _sizes(wanted).any():

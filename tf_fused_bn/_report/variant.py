@@ -117,7 +117,8 @@ class Variant:
     def _settings(self, model: Any, jit_compile: bool | None) -> dict[str, Any]:
         """Keras decides on loss scaling as it would for the user, and on XLA unless they did."""
         settings = trials.compile_settings(model)
-        if settings and self._name == STOCK:  # Under a strategy, only enable() has XLA.
+        # Under a strategy, only enable() has XLA, and the model's attribute does not show it.
+        if settings and (self._name == STOCK or not tf.distribute.has_strategy()):
             settings["jit_compile"] = model.jit_compile
         if jit_compile is not None:
             settings["jit_compile"] = jit_compile
