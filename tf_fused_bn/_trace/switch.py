@@ -169,6 +169,8 @@ class _Enabled:
 def enable(*, recompute: bool = False) -> _Enabled:
     """From here on, in this process, stock batch norms run our op, fused with their neighbours.
 
+    So do group norms, where TensorFlow has no GPU.
+
     No model changes. Keras traces its own functions again, and yours stay as they were. Each call
     sets `recompute` anew, and `with enable():` restores the earlier state on leaving. The logger
     "tf_fused_bn" says what was fused in each traced function.
