@@ -149,6 +149,20 @@ def test_without_data_it_uses_a_stand_in_loss(capsys):
     assert all(map(np.array_equal, model.get_weights(), before))
 
 
+def test_a_trained_optimizer_inside_loss_scaling():
+    model, inner = classifier(), keras.optimizers.Adam()
+    for _ in range(1 if IS_LEGACY else 2):  # Keras 3 takes a second wrapper, which is not built.
+        wrapper = keras.mixed_precision.LossScaleOptimizer(inner)
+        model.compile(wrapper, "sparse_categorical_crossentropy")
+        if not inner.iterations.numpy():
+            model.fit(X, Y, 8, verbose=0)
+        before = [variable.numpy() for variable in inner.variables]
+        assert report(model, X, Y, steps=1).agrees and model.optimizer is wrapper
+        assert all(
+            np.array_equal(v.numpy(), b) for v, b in zip(inner.variables, before, strict=True)
+        )
+
+
 class OwnStep(keras.Model):
     """As a GAN, it has no call."""
 
@@ -157,26 +171,33 @@ class OwnStep(keras.Model):
         self.network, self.count = classifier(), tf.Variable(0, trainable=False)
         self.mean = keras.metrics.Mean()
 
-    def compile(self, own_optimizer):
+    def compile(self, first, second):
         super().compile()
-        self.own_optimizer = own_optimizer
+        self.network.compile(first)
+        self.others = {"second": second}
 
     def train_step(self, data):
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum(self.network(data, training=True) ** 2)
         weights = self.network.trainable_weights
-        self.own_optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+        pairs = list(zip(tape.gradient(loss, weights), weights, strict=True))
+        for optimizer in (self.network.optimizer, self.others["second"]):
+            optimizer.apply_gradients(pairs)
         self.count.assign_add(1)
         return {"loss": self.mean(loss)}
 
 
 def test_a_step_of_the_models_own(capsys):
-    (model := OwnStep()).compile(keras.optimizers.Adam())
+    optimizers = [keras.optimizers.Adam(), keras.optimizers.Adagrad()]
+    (model := OwnStep()).compile(*optimizers)
+    counts = [len(optimizer.variables) for optimizer in optimizers]
     before = model.network.get_weights()
     found = report(model, X, steps=1)
     assert found.agrees is None and found.speedup > 0
     assert "Nothing could be compared" in capsys.readouterr().out
-    assert not any(map(np.any, (model.count, model.own_optimizer.iterations, model.mean.result())))
+    assert [model.network.optimizer, model.others["second"]] == optimizers
+    assert [len(optimizer.variables) for optimizer in optimizers] == counts
+    assert not any(map(np.any, (model.count, model.mean.result(), optimizers[0].iterations)))
     assert all(map(np.array_equal, model.network.get_weights(), before))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused_bn._keras import IS_LEGACY, graph, keras
+from tf_fused_bn._keras import IS_LEGACY, copies, graph, keras
 
 
 def compile_settings(model: Any) -> dict[str, Any]:
@@ -24,12 +24,10 @@ def _is_built(optimizer: Any) -> bool:
     return bool(vars(optimizer).get("_built" if IS_LEGACY else "built"))
 
 
-def for_trial(optimizer: Any) -> Any:
-    """One that is built has variables to restore. Any other must stay unbuilt, so it is copied."""
-    if not _is_optimizer(optimizer) or _is_built(optimizer):
-        return optimizer
+def _like(optimizer: Any) -> Any:
+    """A new one with the same settings."""
     if inner := getattr(optimizer, "inner_optimizer", None):
-        return type(optimizer)(for_trial(inner))
+        return type(optimizer)(_like(inner))
     bare, own = optimizer, {}
     if callable(schedule := vars(optimizer).get("_learning_rate")):  # It may have no config.
         bare, own = object.__new__(type(optimizer)), {"learning_rate": schedule}
@@ -37,12 +35,28 @@ def for_trial(optimizer: Any) -> Any:
     return type(optimizer).from_config(bare.get_config() | own)
 
 
-def compile_copy(copy: Any, settings: dict[str, Any]) -> None:
-    """A model with a `compile` of its own, such as a GAN, may have further optimizers."""
-    state = vars(copy)
-    others = {name: v for name, v in state.items() if name != "optimizer" and _is_optimizer(v)}
-    state.update({name: for_trial(optimizer) for name, optimizer in others.items()})
-    keras.Model.compile(copy, **settings)
+@contextlib.contextmanager
+def with_trial_optimizers(model: Any) -> Iterator[None]:
+    """One that is built has variables to restore. Any other must stay unbuilt, so a copy stands in.
+
+    A GAN has several, which may belong to the models inside it.
+    """
+    held = [
+        (vars(layer), name, value)
+        for layer in graph.descendants(model)
+        for name, value in vars(layer).items()
+        if not name.startswith("_self_") and any(map(_is_optimizer, _leaves(value)))
+    ]
+    optimizers = filter(_is_optimizer, _leaves([value for *_, value in held]))
+    with copies.scope_of(model):
+        swapped = {id(one): _like(one) for one in optimizers if not _is_built(one)}
+    try:
+        for state, name, value in held:
+            state[name] = tf.nest.map_structure(lambda one: swapped.get(id(one), one), value)
+        yield
+    finally:
+        for state, name, value in held:
+            state[name] = value
 
 
 def _leaves(value: Any) -> list[Any]:

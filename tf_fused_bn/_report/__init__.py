@@ -10,7 +10,7 @@ stages       does those in order, and prints what they find
 import numbers
 from typing import Any
 
-from tf_fused_bn._keras import keras
+from tf_fused_bn._keras import keras, trials
 from tf_fused_bn._report import data, stages
 from tf_fused_bn._report.comparison import Figures
 from tf_fused_bn._rewrite import fusing
@@ -51,4 +51,6 @@ def report(
             raise ValueError(f"{name} is {count!r}: it must be a whole number of at least 1.")
     if jit_compile not in (None, False, True):
         raise TypeError(f"jit_compile is {jit_compile!r}: it must be True, False or None.")
-    return stages.run(model, data.batch_for(model, x, y, batch_size), jit_compile, steps)
+    batch = data.batch_for(model, x, y, batch_size)
+    with trials.with_trial_optimizers(model):
+        return stages.run(model, batch, jit_compile, steps)

@@ -105,7 +105,7 @@ class Variant:
                 settings = {k: v for k, v in settings.items() if not k.startswith(_FOR_LABELS)}
                 settings["loss"] = lambda _, loss: loss
                 data = tf.nest.flatten(batch.inputs), np.zeros(batch.size, "float32")
-            trials.compile_copy(self._trainer, settings)
+            keras.Model.compile(self._trainer, **settings)  # Not a `compile` of the user's own.
         self._at_once = settings.get("steps_per_execution") or 1
         self.compiles = bool(self._trainer.jit_compile or settings.get("jit_compile"))
         self._traced_step = tf.function(
@@ -122,7 +122,7 @@ class Variant:
             settings["jit_compile"] = model.jit_compile
         if jit_compile is not None:
             settings["jit_compile"] = jit_compile
-        own = trials.for_trial(getattr(model, "optimizer", None))
+        own = getattr(model, "optimizer", None)
         return settings | {"optimizer": own or keras.optimizers.SGD(1e-9, momentum=0.9)}
 
     def in_keras_loop(self) -> "Variant":
