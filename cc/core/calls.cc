@@ -98,7 +98,7 @@ Status Replay(const Backend& backend, const Problem& p, const ForwardArgs& args,
   Sizes sizes;
   FBN_TRY(Prepare(backend, given, on, &Sizes::forward_workspace, &sizes));
   FBN_TRY(CheckRequired("reserve", args.reserve, p.channels, sizeof(double)));
-  FBN_TRY(CheckForwardInputs(given, args, IsGrouped(p) ? GroupedReserveBytes(p) : ReserveBytes(p)));
+  FBN_TRY(CheckForwardInputs(given, args, WholeReserveBytes(p)));
   FBN_TRY(CheckForwardOutputs(given, args));
   return p.channels == 0 ? Status() : backend.Forward(given, args, on);
 }

@@ -29,7 +29,9 @@ constexpr size_t SampleReserveBytes(const Problem& sample) {
   return DistancesOffset(sample) + sample.channels * sizeof(double);
 }
 
-constexpr size_t GroupedReserveBytes(const Problem& p) {
+// Of either kind of norm.
+constexpr size_t WholeReserveBytes(const Problem& p) {
+  if (!IsGrouped(p)) return ReserveBytes(p);
   return p.grouping.samples * SampleReserveBytes(SampleOfGroups(p));
 }
 

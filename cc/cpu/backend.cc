@@ -16,9 +16,8 @@ class CpuBackend final : public Backend {
   std::string Description() const override { return std::string(target_.name); }
 
   Status QuerySizes(const Problem& p, fbn_context* /*context*/, Sizes* sizes) const override {
-    const size_t reserve = IsGrouped(p) ? GroupedReserveBytes(p) : ReserveBytes(p);
     return RunWhole(p, {}, [&](const auto& call) {
-      *sizes = {call.workspace_bytes(), call.workspace_bytes(), reserve};
+      *sizes = {call.workspace_bytes(), call.workspace_bytes(), WholeReserveBytes(p)};
     });
   }
 

@@ -254,10 +254,7 @@ class Call {
     planes.outer = Elements(p_);
     planes.channels = planes.inner = 1;
     planes.pooling.channels_first = 0;
-    if (args.reserve) {
-      auto* reserve = static_cast<char*>(const_cast<void*>(static_cast<const void*>(args.reserve)));
-      args.reserve = reserve + WinnersOffset(p_) - WinnersOffset(planes);
-    }
+    Advance(WinnersOffset(p_) - WinnersOffset(planes), args.reserve);
     ParallelFor(pool_, ImageCount(p_), Elements(p_), [&](int64_t plane) {
       Coefficients own = k_;
       for (void** values : Members(own)) {

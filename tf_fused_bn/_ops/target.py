@@ -62,3 +62,6 @@ class Target:
         """For comparing sizes, and for thresholds."""
         sizes = [_TYPICAL_SIZE if size is None else size for size in shape] if shape.rank else []
         return int(tf.TensorShape(sizes).num_elements())
+
+    def sample_bytes(self, value: tf.Tensor) -> int:
+        return int(value.dtype.size * self.elements(value.shape[1:]))

@@ -89,7 +89,8 @@ _NOTES: weakref.WeakKeyDictionary[Any, Notes] = weakref.WeakKeyDictionary()
 
 def notes(graph: Any = None) -> Notes:
     """By default, of the graph that is being traced."""
-    return _NOTES.setdefault(graph or tf.compat.v1.get_default_graph(), Notes())
+    graph = graph or tf.compat.v1.get_default_graph()
+    return _NOTES.get(graph) or _NOTES.setdefault(graph, Notes())  # Each call of a function asks.
 
 
 def limit_batch(graph: Any, largest: float) -> None:

@@ -89,7 +89,7 @@ def _may_run_short(inner: Any) -> bool:
         return [graph.get_operation_by_name(name).inputs[0] for name in tracing.notes(graph).norms]
 
     def sample_bytes(graph: Any) -> int:
-        return sum(x.dtype.size * target.elements(x.shape[1:]) for x in inputs(graph))
+        return sum(map(target.sample_bytes, inputs(graph)))
 
     noted, first = tracing.notes(caller), inputs(inner)[0]
     in_calls = noted.bytes_in_calls + sample_bytes(inner)

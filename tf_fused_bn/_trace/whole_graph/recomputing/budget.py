@@ -40,7 +40,7 @@ def of(flow: Flow) -> Budget:
         return Budget()
     # Each replica has its own values in this graph, and a device of its own.
     replicas = len({op.device for op in norms})
-    sizes = list(map(flow.sample_bytes, values))
+    sizes = list(map(flow.target.sample_bytes, values))
     needed = sum(sizes) + replicas * _WORKING_VALUES * max(sizes)
     free = replicas * _USABLE_SHARE * flow.target.free_bytes(norms[0]) - _gradient_bytes(flow)
     return Budget(needed, free, norms[0].inputs[0].shape[0] or flow.target.batch_size)

@@ -80,9 +80,6 @@ class Flow:
             op.type in ("Const", "Fill", "Tile", "BroadcastTo") and op.outputs[0].dtype.is_floating
         )
 
-    def sample_bytes(self, value: tf.Tensor) -> int:
-        return int(value.dtype.size * self.target.elements(value.shape[1:]))
-
     def is_data(self, value: tf.Tensor) -> bool:
         is_large = value.dtype.is_floating and (value.shape.rank or 0) >= 2
         is_x_again = (
@@ -96,4 +93,4 @@ class Flow:
     def arriving_gradient(self, op: tf.Operation) -> tf.Tensor | None:
         """The largest that a backward op reads."""
         gradients = [v for v in op.inputs if v.op in self.backward and self.is_data(v)]
-        return max(gradients, key=self.sample_bytes, default=None)
+        return max(gradients, key=self.target.sample_bytes, default=None)

@@ -161,8 +161,8 @@ class _Planner:
             else:
                 leaves[id(parent)] = parent
         newly_kept = {key: leaf for key, leaf in leaves.items() if key not in self._kept}
-        freed = self._flow.sample_bytes(value) - sum(
-            map(self._flow.sample_bytes, newly_kept.values())
+        freed = self._flow.target.sample_bytes(value) - sum(
+            map(self._flow.target.sample_bytes, newly_kept.values())
         )
         recipe = Recipe(made | {id(value): (value, parents)}, leaves, newly_kept, freed)
         convolutions = sum(kind in _CONVOLUTIONS for kind in recipe.types)
