@@ -37,7 +37,7 @@ _ALSO_WITH = {
     "pool": ("exact", "phases"),
     "skip": ("phases",),
     "gate": ("phases",),
-    "groups": ("replay", "dx_over_dy", "y_over_x"),
+    "groups": ("replay", "shared_device", "dx_over_dy", "y_over_x"),
     "input_activation": ("replay", "dx_over_dy", "y_over_x"),
 }
 
@@ -63,8 +63,6 @@ def expand(problem: Problem) -> list[Problem]:
 
 def applies(name: str, device: Device, problem: Problem) -> bool:
     is_native_training = device.is_native and problem.training
-    if problem.groups and device.is_gpu:
-        return False
     plain_slopes = problem.activation in ("none", "relu")
     for neighbour, others in _ALSO_WITH.items():
         is_there = getattr(problem, neighbour) != getattr(Problem, neighbour)

@@ -22,7 +22,7 @@ _VARIANTS = flags.DEFINE_list(
     "variants",
     None,
     "In place of each row's own. Each is stock, enable or recompute, then -NAME for each name of "
-    "FUSED_BN_SKIP, or stock+loop. Ratios are to the first.",
+    "FUSED_BN_SKIP, or stock+loop or autoclustered. Ratios are to the first.",
 )
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Each gives each variant at least a second.", 1)
 _JOBS = flags.DEFINE_integer(
@@ -109,7 +109,7 @@ def main(argv: Sequence[str]) -> int:
     if device not in ("cpu", "gpu"):
         raise app.UsageError(f"The device is {device!r}: name one, cpu or gpu.")
     for variant in _VARIANTS.value or ():
-        if not re.fullmatch(r"(stock|enable|recompute)(-\w+)*|stock\+loop", variant):
+        if not re.fullmatch(r"(stock|enable|recompute)(-\w+)*|stock\+loop|autoclustered", variant):
             raise app.UsageError(f"--variants has {variant!r}: use stock, enable or recompute.")
     table = rows.GPU if device == "gpu" else rows.CPU
     matches = [row for text in patterns or [""] for row in table if re.search(text, str(row))]

@@ -3,11 +3,9 @@
 Each replica's batch is 64, in mixed float16.
 """
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from absl import app, flags
 
@@ -17,14 +15,15 @@ from benchmarks.rows import Row
 _REPLICAS = flags.DEFINE_integer("replicas", 2, "The number of logical GPUs.", 1)
 _MEGABYTES = flags.DEFINE_integer("megabytes", 24576, "Of each.", 1)
 _BATCH = 64
-# The variant of benchmarks.fit, whether it is compiled with jit_compile=True, and autoclustering.
-_VARIANTS = {
-    "stock": ("stock", False, False),
-    "stock, autoclustered": ("stock", False, True),
-    "enable()": ("enable", False, False),
-    "enable(), jit_compile=True": ("enable", True, False),
+# The variant of benchmarks.fit, whether it has jit_compile=True, and whether it has the strategy.
+_COMPILED = {"enable(), jit_compile=True": ("enable", True, True)}
+_FOR_ONE = {"enable(), with no strategy": ("enable", True, False), **_COMPILED}
+_FOR_SEVERAL = {
+    "stock, autoclustered": ("autoclustered", False, True),
+    "stock": ("stock", False, True),
+    "enable()": ("enable", False, True),
+    **_COMPILED,
 }
-_ALONE = "enable(), with no strategy"
 
 
 def main(argv: Sequence[str]) -> None:
@@ -37,26 +36,14 @@ def main(argv: Sequence[str]) -> None:
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], parts)
     from benchmarks import training
 
-    @contextlib.contextmanager
-    def clustering(is_on: bool) -> Iterator[None]:
-        tf.config.optimizer.set_jit("autoclustering" if is_on else False)
-        yield
-        tf.config.optimizer.set_jit(False)
-
-    def timed(one: Any, variant: str, clusters: bool, count: int) -> float:
-        with clustering(clusters):
-            return float(one.fit(variant, count))
-
     # NCCL needs several physical GPUs.
     strategy = tf.distribute.MirroredStrategy(None, tf.distribute.ReductionToOneDevice())
     timers: dict[str, rounds.Timer] = {}
-    alone = {_ALONE: ("enable", True, False)} if _REPLICAS.value == 1 else {}
-    for name, (variant, compiles, clusters) in (_VARIANTS | alone).items():
+    variants = _FOR_ONE if _REPLICAS.value == 1 else _FOR_SEVERAL
+    for name, (variant, compiles, is_replicated) in variants.items():
         row = Row(argv[1], compiles=compiles, batch=_BATCH * _REPLICAS.value)
-        with clustering(clusters):
-            one = training.Training(row, variant, None if name == _ALONE else strategy)
-        timers[name] = functools.partial(timed, one, variant, clusters)
-        timers[name](10)  # Autoclustering compiles only what has run a few times.
+        one = training.Training(row, variant, strategy if is_replicated else None)
+        timers[name] = functools.partial(one.fit, variant)
         print(f"{name}: loss {one.loss:.3f}", flush=True)
     times = rounds.measure(timers, seconds=3)
     print(f"{argv[1]} on {_REPLICAS.value}, with {one.gradient_bytes / 1e6:.0f} MB of gradients")

@@ -35,7 +35,9 @@ class Row:
     @property
     def variants(self) -> list[str]:
         has_loop = self.keras == "keras3" and self.work != "inference" and self not in CPU
-        return ["stock", *["stock+loop"] * has_loop, "enable", *self.extra_variants]
+        clusters = not self.compiles and self not in CPU
+        peers = ["stock", *["stock+loop"] * has_loop, *["autoclustered"] * clusters]
+        return [*peers, "enable", *self.extra_variants]
 
     @property
     def xla_flags(self) -> str:
@@ -83,6 +85,12 @@ GPU = [
     Row("ResNet50", compiles=False, extra_variants=_LEAN),
     Row("ResNet50", compiles=False, keras="tf_keras"),
     Row("ResNet50", "frozen", compiles=False),
+    *(
+        Row(network, compiles=compiles, batch=batch, side=side, extra_variants=_LEAN)
+        for network, batch, side in (("diffusion_unet", 64, 64), ("instance_unet", 16, 256))
+        for compiles in (True, False)
+    ),
+    Row("InceptionV3", policy="float32", batch=32, side=299, channels_first=True, two_pass=True),
     Row("small_convolutions", policy="float32", batch=32, side=32),
     Row("narrow_dense", policy="float32", batch=65536, side=4, hides_batch=True),
 ]

@@ -36,8 +36,12 @@ def _compiled(problem: Problem) -> Callable[..., Any]:
 
     activate = activation(problem.activation)
 
-    def norm(x: Any, side: Any, *vectors: Any) -> Any:
-        y = functional.batch_norm(x, *vectors, problem.training, 0.1, problem.epsilon)
+    def norm(x: Any, side: Any, shift: Any, *vectors: Any) -> Any:
+        if problem.groups:
+            parameters = (vector.to(x.dtype) for vector in vectors[2:])
+            y = functional.group_norm(x + shift, problem.groups, *parameters, problem.epsilon)
+        else:
+            y = functional.batch_norm(x, *vectors, problem.training, 0.1, problem.epsilon)
         return common.finish(problem, y, side, activate)
 
     # Every problem compiles the same code object.
@@ -60,9 +64,11 @@ def _step(problem: Problem) -> timing.Work:
         for learns in (False, False, True, True)
     ]
 
+    shift = x.new_zeros(*x.shape[:2], *[1] * len(problem.image), requires_grad=True)
+
     def step() -> Any:
-        y = _compiled(problem)(x, side, *vectors)
-        sources = [x, *vectors[2:], *[side] * problem.add]
+        y = _compiled(problem)(x, side, shift, *vectors)
+        sources = [x, *vectors[2:], *[side] * problem.add, *[shift] * bool(problem.groups)]
         return y, torch.autograd.grad(y, sources, dy) if problem.training else None
 
     return step

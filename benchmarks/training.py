@@ -23,6 +23,7 @@ from tf_fused_bn._trace import switch
 
 keras = tf.keras
 Step = Callable[[], tf.Tensor]
+_WARM_UPS = 10  # Autoclustering compiles only what has run a few times.
 _LOSS_TOLERANCE = 0.03  # After three steps from one seed.
 
 
@@ -40,9 +41,10 @@ def _tracing(variant: str) -> Iterator[None]:
     name, *skipped = variant.removesuffix("+loop").split("-")
     with mock.patch.dict(os.environ, FUSED_BN_SKIP=",".join(skipped)):
         with tf_fused_bn.enable(recompute=name == "recompute"):
-            if name == "stock":
+            if name in ("stock", "autoclustered"):
                 tf_fused_bn.disable()
             with _loop_alone() if variant.endswith("+loop") else contextlib.nullcontext():
+                tf.config.optimizer.set_jit("autoclustering" if name == "autoclustered" else False)
                 yield
 
 
@@ -111,10 +113,13 @@ class Training:
         with _tracing(variant):
             if self.fits:
                 self.loss = self._fit(3, [], verbose=0).history["loss"][0]
+            if warm_ups := _WARM_UPS * (variant == "autoclustered"):
+                self._fit(warm_ups, [], verbose=0)
             if strategy:  # Its step alone would need a batch for each replica.
                 return
             self.step = self._step(row, batch)
-            first = self.step()
+            for _ in range(1 + warm_ups):
+                first = self.step()
         if not self.fits:
             self.loss = float(
                 tf.reduce_mean(keras.losses.sparse_categorical_crossentropy(labels, first))
@@ -140,6 +145,10 @@ class Training:
     def _fit(self, count: int, callbacks: list[Any], verbose: int) -> Any:
         options = {"callbacks": callbacks, "shuffle": False, "verbose": verbose}
         return self._model.fit(self._dataset, steps_per_epoch=count, **options)
+
+    def steps(self, variant: str, count: int) -> float:
+        with _tracing(variant):
+            return seconds(self.step, count)
 
     def fit(self, variant: str, count: int) -> float:
         """With the progress bar, and the callbacks that most users have."""
@@ -171,7 +180,7 @@ def measure(trainings: dict[str, Training], variants: list[str], count: int) -> 
         if (training := trainings[model_name(variant)]).fits
     }
     steps: dict[str, rounds.Timer] = {
-        name: functools.partial(seconds, training.step) for name, training in trainings.items()
+        name: functools.partial(training.steps, name) for name, training in trainings.items()
     }
     fit_times, step_times = (
         rounds.measure(fits, count) if fits else {},

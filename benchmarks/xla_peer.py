@@ -51,6 +51,23 @@ def _stock(
     return common.finish(problem, y, side, _ACTIVATIONS[problem.activation]), running
 
 
+def _stock_groups(
+    problem: Problem, x: Array, side: Array, scale: Array, offset: Array, shift: Array
+) -> Array:
+    """Likewise y of GroupNormalization, after a shift for each sample and channel."""
+    axis = x.ndim - 1 if problem.layout == "nhwc" else 1
+    image = tuple(a for a in range(1, x.ndim) if a != axis)
+    wide = (x + jnp.expand_dims(shift, image).astype(x.dtype)).astype(scale.dtype)
+    grouped = wide.reshape(*x.shape[:axis], problem.groups, -1, *x.shape[axis + 1 :])
+    others = tuple(a for a in range(1, grouped.ndim) if a != axis)
+    mean = grouped.mean(others, keepdims=True)
+    variance = jnp.square(grouped - jax.lax.stop_gradient(mean)).mean(others, keepdims=True)
+    sizes = [size if a in (axis, axis + 1) else 1 for a, size in enumerate(grouped.shape)]
+    gain = jax.lax.rsqrt(variance + problem.epsilon) * scale.reshape(sizes)
+    y = (grouped * gain + (offset.reshape(sizes) - mean * gain)).reshape(x.shape).astype(x.dtype)
+    return common.finish(problem, y, side, _ACTIVATIONS[problem.activation])
+
+
 def _seconds(function: Callable[[], Any], calls: int) -> float:
     times = []
     for _ in range(4):
@@ -66,13 +83,15 @@ def prepare(problem: Problem) -> Callable[[], timing.Timing]:
     """Compiles, which threads can do side by side. Returns what measures."""
     tensor = jax.ShapeDtypeStruct(common.tensor_shape(problem), common.DTYPES[problem.dtype])
     vector = jax.ShapeDtypeStruct((problem.channels,), "float32")
+    shift = jax.ShapeDtypeStruct((problem.batch, problem.channels), "float32")
+    learning = tensor, tensor if problem.add else None, vector, vector, shift if problem.groups else None
     copies = timing.copies_to_defeat_cache(problem)
-    shapes = [
-        ((tensor, tensor if problem.add else None, vector, vector), (vector, vector), tensor)
-    ] * copies
+    shapes = [(learning, () if problem.groups else (vector, vector), tensor)] * copies
 
     def norm(inputs: Any, running: Any) -> Any:
-        x, side, scale, offset = inputs
+        if problem.groups:
+            return _stock_groups(problem, *inputs), running
+        x, side, scale, offset, _ = inputs
         return _stock(problem, x, side, scale, offset, running)
 
     def step(inputs: Any, running: Any, dy: Any) -> Any:

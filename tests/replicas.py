@@ -133,10 +133,47 @@ def check_fit(strategy):
             ours = [op for op in live_ops(graph) if operands.gives_y(op)]
             assert all(operands.is_phase(op) == (model is synchronized) for op in ours)
             assert fusions(graph) == ["relu"] * 2 and len({op.device for op in ours}) == 2
-            assert all(op.get_attr("shares_device") for op in ours)
+            assert not any(op.get_attr("shares_device") for op in ours)
     for found, right in pairs:
         for a, b in zip(found, right, strict=True):
             assert_close(a, b, 1e-5, 1)
+
+
+def check_sharing(strategy):
+    """Which calls keep to the kernels that can run beside an all-reduce."""
+    with strategy.scope():
+        first, second = norms = [keras.layers.BatchNormalization() for _ in range(2)]
+        for norm in norms:
+            norm.build((None, 3))
+
+    def add_up(value):
+        """As between GPUs. Between the CPUs of one process, a strategy only copies."""
+        return tf.raw_ops.CollectiveReduceV2(
+            input=value, group_size=2, group_key=1, instance_key=1, ordering_token=[], merge_op="Add", final_op="Id"
+        )
+
+    def step(x, early, reduce=add_up):
+        with tf.GradientTape() as tape:
+            y = second(between := first(x, training=True), training=True)
+        gradients = tape.gradient(y, [first.gamma, second.gamma])
+        parts = {"none": [], "forward": [between], "backward": gradients[1:]}[early]
+        return [reduce(value) for value in (*parts, tf.stack(gradients))]
+
+    def sharing(function):
+        with tf_fused_bn.enable():
+            graph = tf.function(function, autograph=False).get_concrete_function(tf.ones([4, 3])).graph
+        ours = [op for op in graph.get_operations() if op.type.startswith("FusedBatchNorm")]
+        return [op.get_attr("shares_device") for op in ours if not op.device.endswith(":1")]
+
+    def replicated(*settings):
+        return sharing(lambda x: strategy.run(lambda: step(x, *settings)))
+
+    # Forward through the first and the second, and then backward through the second and the first.
+    assert replicated("none") == [False] * 4
+    assert replicated("forward") == [False, True, True, True]
+    assert replicated("backward") == [False, False, False, True]
+    assert replicated("backward", tf.function(add_up)) == [False, False, False, True]
+    assert strategy.run(lambda: all(sharing(lambda x: step(x, "none")))) is True
 
 
 def check_export(strategy):

@@ -273,16 +273,20 @@ def xla_barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             return list(gen_xla_ops.xla_optimization_barrier(tensors))
 
 
+def set_flag(op: tf.Operation, attribute: str, value: bool) -> None:
+    op._set_attr(attribute, tf.compat.v1.AttrValue(b=value))
+
+
 def hide_from_grappler(op: tf.Operation) -> None:
     """Its optimizers then leave the op as it is. It is still pruned if nothing reads it."""
-    op._set_attr(_HIDDEN, tf.compat.v1.AttrValue(b=True))
+    set_flag(op, _HIDDEN, True)
 
 
 # Exports
 
 
 def drop_hints(node: Any) -> None:
-    """Undoes the two functions above in a NodeDef, for a runtime that has none of our ops."""
+    """Undoes `xla_barrier` and `hide_from_grappler` in a NodeDef, for a runtime that has none of our ops."""
     if _HIDDEN in node.attr and "data_format" in node.attr:
         del node.attr[_HIDDEN]
     if "_kernel" in node.attr and node.attr["_kernel"].s == _OUR_KERNEL.encode():

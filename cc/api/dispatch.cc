@@ -48,7 +48,7 @@ Status Offer(const Entry& entry, const Problem& p, bool will_run) {
   if (HasNeighbours(p) && !entry.traits.is_native) {
     return Unsupported(Pools(p) ? "it does not pool" : "it has no input activation or gate");
   }
-  if (IsGrouped(p) && entry.device != FBN_DEVICE_CPU) return Unsupported("it has no group norm");
+  if (IsGrouped(p) && !entry.traits.is_native) return Unsupported("it has no group norm");
   if (will_run || !entry.traits.is_native) FBN_TRY(entry.get().Available());
   return entry.get().Accepts(p);
 }

@@ -7,7 +7,6 @@
 #pragma once
 
 #include <algorithm>
-#include <type_traits>
 
 #include "cc/core/channel.h"
 #include "cc/core/reserve.h"
@@ -19,6 +18,8 @@ constexpr Problem SampleOfGroups(Problem p) {
   p.grouping.samples = 1;
   return p;
 }
+
+constexpr int64_t GroupWidth(const Problem& p) { return p.channels / p.grouping.groups; }
 
 // These two take one sample's problem. A replay reads the reserve that training wrote.
 constexpr size_t DistancesOffset(Problem sample) {
@@ -37,15 +38,15 @@ constexpr size_t WholeReserveBytes(const Problem& p) {
 
 // Moves each buffer that is there on by `bytes`.
 template <class... Void>
-void Advance(size_t bytes, Void*&... buffers) {
+FBN_HOST_DEVICE void Advance(size_t bytes, Void*&... buffers) {
   const auto moved = [bytes](const void* at) { return static_cast<const char*>(at) + bytes; };
   ((buffers = buffers ? const_cast<char*>(moved(buffers)) : nullptr), ...);
 }
 
 template <class Args>
-Args ArgsOfSample(const Problem& sample, Args args, int64_t index) {
+FBN_HOST_DEVICE Args ArgsOfSample(const Problem& sample, Args args, int64_t index) {
   Advance(index * TensorBytes(sample), args.x, args.side_input, args.y);
-  if constexpr (std::is_same_v<Args, BackwardArgs>) {
+  if constexpr (kIsBackward<Args>) {
     Advance(index * TensorBytes(sample), args.dy, args.dx, args.dz);
   }
   Advance(index * VectorBytes(sample), args.mean, args.variance, args.saved_mean,
@@ -54,62 +55,64 @@ Args ArgsOfSample(const Problem& sample, Args args, int64_t index) {
   return args;
 }
 
-// `own` has the moments of each of a sample's channels. This stores what the group's give, and
-// calls use(channel, its Affine).
-template <class Real, class Use>
-void ResolveGroup(const Problem& sample, const ForwardArgs& args, int64_t group,
-                  const PartialTable<double>& own, const Use& use) {
-  const int64_t width = sample.channels / sample.grouping.groups, first = group * width;
-  const auto shift = [&](int64_t c) -> double { return LoadOr<Real>(args.shift, c, 0); };
-  MomentSums sums{own.Get(0, first).first + shift(first)};
-  for (int64_t c = first; c < first + width; ++c) {
-    const Partial moments = own.Get(0, c);
-    sums.Add({moments.count, moments.first + shift(c), moments.second});
-  }
-  const Partial total = sums.Finish();
-  void* distances = args.reserve;
-  Advance(DistancesOffset(sample), distances);
-  for (int64_t c = first; c < first + width; ++c) {
-    const Partial seen{total.count, total.first - shift(c), total.second};
-    ResolveChannel<Real>(sample, args, c, seen, [&](const auto& found) { use(c, found); });
-    StoreIfWanted<double>(distances, c, own.Get(0, c).first - seen.first);
-  }
+// Below, args are one sample's, and `own` has the sums of its channel c.
+
+// What the channel adds to doffset and dscale.
+template <class Real>
+FBN_HOST_DEVICE Partial ShareOfParameters(const BackwardArgs& args, int64_t c, const Partial& own) {
+  const double centered = own.second - LoadOr<double>(args.reserve, c, 0) * own.first;
+  return {own.count, own.first, centered * LoadOr<Real>(args.saved_inv_variance, c, 0)};
 }
 
-// `own` has each channel's gradient sums, and then its shares of doffset and dscale. This stores
-// dshift, and calls use(channel, its Correction). Since a scale may be 0, that is not multiplied by
-// the gain here: dx = g * gain + (x - mean) * slope + constant.
+template <class Real>
+FBN_HOST_DEVICE double GainOf(const BackwardArgs& args, int64_t c) {
+  return LoadOr<Real>(args.scale, c, 1) * LoadOr<Real>(args.saved_inv_variance, c, 0);
+}
+
+// What it adds to its group. These merge as the parts of a channel do.
+template <class Real>
+FBN_HOST_DEVICE Partial ShareOfGroup(const ForwardArgs& args, int64_t c, const Partial& own) {
+  return {own.count, own.first + LoadOr<Real>(args.shift, c, 0), own.second};
+}
+
+template <class Real>
+FBN_HOST_DEVICE Partial ShareOfGroup(const BackwardArgs& args, int64_t c, const Partial& own) {
+  const Partial share = ShareOfParameters<Real>(args, c, own);
+  const double gain = GainOf<Real>(args, c);
+  return {own.count, gain * share.first, gain * share.second};
+}
+
+// Stores what the `group`'s merged shares give, and calls use(the channel's Affine).
 template <class Real, class Use>
-void ResolveGroup(const Problem& sample, const BackwardArgs& args, int64_t group,
-                  const PartialTable<double>& own, const Use& use) {
-  const int64_t width = sample.channels / sample.grouping.groups, first = group * width;
+FBN_HOST_DEVICE void ResolveInGroup(const Problem& sample, const ForwardArgs& args, int64_t c,
+                                    const Partial& own, const Partial& group, const Use& use) {
+  const Partial seen{group.count, group.first - LoadOr<Real>(args.shift, c, 0), group.second};
+  ResolveChannel<Real>(sample, args, c, seen, use);
+  void* distances = args.reserve;
+  Advance(DistancesOffset(sample), distances);
+  StoreIfWanted<double>(distances, c, own.first - seen.first);
+}
+
+// Stores dshift, and calls use(each kind of coefficient). Since a scale may be 0, the Correction is
+// not multiplied by the gain here: dx = g * gain + (x - mean) * slope + constant.
+template <class Real, class Use>
+FBN_HOST_DEVICE void ResolveInGroup(const Problem& sample, const BackwardArgs& args, int64_t c,
+                                    const Partial& own, const Partial& group, const Use& use) {
   const auto count = static_cast<double>(ValuesPerChannel(sample));
-  const auto residual = [&](int64_t c) { return LoadOr<double>(args.reserve, c, 0); };
-  const Real inv_variance = LoadOr<Real>(args.saved_inv_variance, first, 0);
-  const auto gain = [&](int64_t c) -> double {
-    return LoadOr<Real>(args.scale, c, 1) * inv_variance;
-  };
-  double of_mean = 0, of_variance = 0;
-  for (int64_t c = first; c < first + width; ++c) {
-    const Partial sums = own.Get(0, c);
-    const double dscale = (sums.second - residual(c) * sums.first) * inv_variance;
-    own.Set(0, c, {count, sums.first, dscale});
-    of_mean += gain(c) * sums.first;
-    of_variance += gain(c) * dscale;
-  }
-  const double share = -1 / (count * static_cast<double>(width));
-  const double slope = share * of_variance * inv_variance;
+  const double residual = LoadOr<double>(args.reserve, c, 0);
+  const double share = -1 / (count * static_cast<double>(GroupWidth(sample)));
+  const double slope = share * group.second * LoadOr<Real>(args.saved_inv_variance, c, 0);
+  const double constant = share * group.first - slope * residual;
+  const Correction<Real> rounded{static_cast<Real>(slope), static_cast<Real>(constant)};
+  use(rounded);
+  use(BackwardChannel<Real>(sample, args, c).affine());
   const void* distances = args.reserve;
   Advance(DistancesOffset(sample), distances);
-  for (int64_t c = first; c < first + width; ++c) {
-    const double constant = share * of_mean - slope * residual(c);
-    const Correction<Real> rounded{static_cast<Real>(slope), static_cast<Real>(constant)};
-    use(c, rounded);
-    // In a group of one channel the terms cancel. Their rounding is kept, as in SumOfDx.
-    const double centered = LoadOr<double>(distances, c, 0) + residual(c);
-    const double pull = count * (rounded.slope * centered + rounded.constant);
-    StoreIfWanted<Real>(args.dshift, c, std::fma(gain(c), own.Get(0, c).first, pull));
-  }
+  // In a group of one channel the terms cancel. Their rounding is kept, as in SumOfDx.
+  const double centered = LoadOr<double>(distances, c, 0) + residual;
+  const double pull = count * (rounded.slope * centered + rounded.constant);
+  StoreIfWanted<Real>(args.dshift, c,
+                      count == 0 ? 0 : std::fma(GainOf<Real>(args, c), own.first, pull));
 }
 
 }  // namespace fbn

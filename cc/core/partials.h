@@ -2,6 +2,8 @@
 // exchange the same three float64 values.
 #pragma once
 
+#include <type_traits>
+
 #include "cc/core/problem.h"
 
 namespace fbn {
@@ -85,6 +87,9 @@ struct GradientSums {
 
   FBN_HOST_DEVICE Partial Finish() const { return {count, first, second}; }
 };
+
+template <bool kBackward>
+using SumsOf = std::conditional_t<kBackward, GradientSums, MomentSums>;
 
 // The mean of the first part that is not empty.
 template <class Table>

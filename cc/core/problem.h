@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "cc/include/private.h"
 
@@ -30,6 +31,9 @@ struct Problem : fbn_problem, fbn_private_neighbours {
 struct ForwardArgs : fbn_forward_args, fbn_private_buffers {};
 struct BackwardArgs : fbn_backward_args, fbn_private_buffers {};
 using Execution = fbn_execution;
+
+template <class Args>
+inline constexpr bool kIsBackward = std::is_same_v<Args, BackwardArgs>;
 
 template <class Int>
 constexpr Int CeilDiv(Int value, Int divisor) {

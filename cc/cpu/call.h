@@ -107,7 +107,7 @@ class Call {
     if (args.dbias) SumBiasGradient(args);
   }
 
-  // These two do one sample of a group norm. `own` has room for one part: see ResolveGroup.
+  // These two do one sample of a group norm. `own` gets its channels' sums, as one part.
   void OfSample(const ForwardArgs& args, const PartialTable<double>& own) const {
     if (p_.replays) return Forward(args);
     Moments(args.x, own);
@@ -288,9 +288,16 @@ class Call {
 
   template <class Args>
   void ResolveGroups(const Args& args, const PartialTable<double>& own) const {
-    for (int64_t group = 0; group < p_.grouping.groups; ++group) {
-      ResolveGroup<Real>(p_, args, group, own,
-                         [&](int64_t c, const auto& found) { Set(c, found); });
+    const int64_t width = GroupWidth(p_);
+    const auto share = [&](int64_t c) { return ShareOfGroup<Real>(args, c, own.Get(0, c)); };
+    for (int64_t first = 0; first < p_.channels; first += width) {
+      SumsOf<kIsBackward<Args>> sums{share(first).first};
+      for (int64_t c = first; c < first + width; ++c) sums.Add(share(c));
+      const Partial group = sums.Finish();
+      for (int64_t c = first; c < first + width; ++c) {
+        ResolveInGroup<Real>(p_, args, c, own.Get(0, c), group,
+                             [&](const auto& found) { Set(c, found); });
+      }
     }
   }
 

@@ -25,15 +25,19 @@ class GroupedCall {
   size_t workspace_bytes() const { return arena_.bytes(); }
 
   void Forward(const ForwardArgs& args) const {
-    EachSample(args, [](int64_t /*run*/, const PartialTable<double>& /*own*/) {});
+    EachSample(args, [](const auto&...) {});
   }
 
   void Backward(const BackwardArgs& args) const {
     std::fill_n(shares_.values, runs_ * TableValues(), 0.0);
     if (Elements(sample_) > 0) {
-      EachSample(args, [&](int64_t run, const PartialTable<double>& own) {
-        double* const sums = shares_.values + run * TableValues();
-        for (int64_t i = 0; i < TableValues(); ++i) sums[i] += own.values[i];
+      EachSample(args, [&](int64_t run, const BackwardArgs& one, const PartialTable<double>& own) {
+        for (int64_t c = 0; c < sample_.channels; ++c) {
+          GradientSums sums;
+          sums.Add(shares_.Get(run, c));
+          sums.Add(ShareOfParameters<Real>(one, c, own.Get(0, c)));
+          shares_.Set(run, c, sums.Finish());
+        }
       });
     } else if (args.dshift) {
       std::fill_n(static_cast<Real*>(args.dshift), samples_ * sample_.channels, Real{0});
@@ -53,7 +57,7 @@ class GroupedCall {
   int64_t TableValues() const { return 3 * sample_.channels; }
   int64_t RunBytes() const { return call_bytes_ + 2 * TableValues() * int64_t{sizeof(double)}; }
 
-  // Calls after(its run, what ResolveGroup left) for each.
+  // Calls after(its run, its args, its channels' sums) for each.
   template <class Args, class After>
   void EachSample(const Args& args, const After& after) const {
     const int64_t work = Elements(sample_) + kWorkPerChannel * sample_.channels;
@@ -65,8 +69,9 @@ class GroupedCall {
       const Call<Real> call(target_, sample_, on, samples_);
       const PartialTable<double> own{own_ + run * TableValues(), 1, sample_.channels};
       for (int64_t i = run * samples_ / runs_; i < (run + 1) * samples_ / runs_; ++i) {
-        call.OfSample(ArgsOfSample(sample_, args, i), own);
-        after(run, own);
+        const Args one = ArgsOfSample(sample_, args, i);
+        call.OfSample(one, own);
+        after(run, one, own);
       }
     });
   }

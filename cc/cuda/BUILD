@@ -10,6 +10,7 @@ NARROW_TYPES = [
 ALL_TYPES = NARROW_TYPES + ["double"]
 
 SOURCES = {
+    "joined": "two_pass/joined.cu",
     "pooling": "two_pass/pooling.cu",
     "ring": "ring/kernel.cu",
     "samples": "two_pass/samples.cu",
@@ -23,7 +24,7 @@ OBJECTS = {
         ["FBN_TYPE=" + type],
     )
     for name, src in SOURCES.items()
-    for type in (NARROW_TYPES if name == "ring" else ALL_TYPES)
+    for type in (NARROW_TYPES if name in ("joined", "ring") else ALL_TYPES)
 } | {
     "per_channel": ("two_pass/per_channel.cu", []),
     "probe": ("probe.cu", []),
@@ -32,6 +33,7 @@ OBJECTS = {
 PLANS = [
     "common/tiling.h",
     "ring/plan.h",
+    "two_pass/joined_plan.h",
     "two_pass/plan.h",
 ]
 

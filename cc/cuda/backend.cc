@@ -2,12 +2,10 @@
 
 #include <type_traits>
 
-#include "cc/core/arena.h"
 #include "cc/core/channel.h"
+#include "cc/core/groups.h"
 #include "cc/core/pooling.h"
 #include "cc/core/samples.h"
-#include "cc/core/workspace.h"
-#include "cc/cuda/common/coefficients.h"
 #include "cc/cuda/device.h"
 #include "cc/cuda/ring/launch.h"
 #include "cc/cuda/two_pass/launch.h"
@@ -19,18 +17,9 @@ struct __nv_bfloat16;  // NOLINT(bugprone-reserved-identifier)
 namespace fbn::cuda {
 namespace {
 
-struct Workspace {
-  Workspace(const Problem& p, void* base) {
-    Arena arena(base);
-    partials = arena.Take<double>(PartialValues(p, MostParts(p), MostParts(WinnersProblem(p))));
-    coefficients = arena.Take<char>(kCoefficients * VectorBytes(p));
-    bytes = arena.bytes();
-  }
-
-  double* partials;
-  void* coefficients;
-  size_t bytes;
-};
+// The kernels take a group norm as so many problems of one sample.
+int64_t SamplesOf(const Problem& p) { return IsGrouped(p) ? p.grouping.samples : 1; }
+Problem SampleOf(const Problem& p) { return IsGrouped(p) ? SampleOfGroups(p) : p; }
 
 template <class... Pointers>
 uintptr_t Alignment(Pointers... pointers) {
@@ -56,14 +45,16 @@ cudaError_t WithElement(int dtype, const Function& function) {
 // The launches of one call.
 template <class Args>
 class Call {
-  static constexpr bool kBackward = std::is_same_v<Args, BackwardArgs>;
+  static constexpr bool kBackward = kIsBackward<Args>;
 
  public:
   Call(const Problem& p, const Args& args, const Execution& on)
-      : p_(p),
+      : p_(SampleOf(p)),
+        samples_(SamplesOf(p)),
+        is_empty_(Elements(p) == 0),
         args_(args),
         stream_(static_cast<cudaStream_t>(on.stream)),
-        workspace_(p, on.workspace) {
+        workspace_(p_, samples_, on.workspace) {
     if constexpr (kBackward) {
       alignment_ = Alignment(args.x, args.side_input, args.dy, args.dx, args.dz);
     } else {
@@ -81,57 +72,60 @@ class Call {
   Status SumSamples() {
     FBN_TRY(CurrentDevice(false, &device_));
     int parts = 0;
-    if (Elements(p_) > 0) {
+    if (!is_empty_) {
       const Tiling tiling = PlanSampleSums(p_, alignment_, device_);
       parts = tiling.parts;
-      FBN_TRY(LaunchTwoPass([&](auto path) {
-        return path.SumSamples(p_, args_, tiling, workspace_.partials, device_.launches_early,
-                               stream_);
-      }));
+      FBN_TRY(LaunchTwoPass(
+          [&](auto path) { return path.SumSamples(p_, args_, tiling, workspace_.partials, queue()); }));
     }
     return FromCuda(MergeSamples(p_, args_, parts, workspace_.partials, stream_),
                     "merging the samples' sums");
   }
 
   Status Whole(bool needs_sums, const double* replica_table, const fbn_blend& blend) {
-    bool wants_ring = p_.training && !p_.shares_device && !replica_table && !Blends(blend);
-    if constexpr (kBackward) wants_ring &= !(AddsAfter(p_) && args_.dz);
-    FBN_TRY(CurrentDevice(wants_ring, &device_));
-    if (device_.runs_ring && !device_.captures_ring) device_.runs_ring = !IsCapturing(stream_);
-    if (Elements(p_) > 0) {
-      if (const auto plan = PlanRing(p_, kBackward, alignment_, device_)) {
-        FBN_TRY(PrepareMask(plan->tiling));
-        const cudaError_t error = LaunchRing(*plan);
-        // Refused where this stream alone may use only some of the GPU.
-        const Status status = FromCuda(error, "launching the ring kernel");
-        if (error != cudaErrorCooperativeLaunchTooLarge && error != cudaErrorNotSupported)
-          return status;
-      }
-      const bool is_plain = !replica_table && !Blends(blend);
-      if (const auto tiling =
-              is_plain ? PlanWholeChannels(p_, alignment_, device_) : std::nullopt) {
-        FBN_TRY(PrepareMask(*tiling));
-        return LaunchTwoPass([&](auto path) {
-          return path.WholeChannels(p_, args_, *tiling, device_.launches_early, stream_);
-        });
-      }
+    const bool may_join = p_.training && !replica_table && !Blends(blend) && !is_empty_;
+    FBN_TRY(CurrentDevice(may_join && !p_.shares_device, &device_));
+    if (device_.cooperates && !device_.cooperates_in_graphs) device_.cooperates = !IsCapturing(stream_);
+    if (may_join) {
+      bool ran = false;
+      FBN_TRY(InOneKernel(&ran));
+      if (ran) return {};
     }
     if (needs_sums) FBN_TRY(Sums(replica_table, nullptr));
-    int parts = 0;
-    if (Elements(p_) > 0) FBN_TRY(SecondPass(&parts));
-    return args_.dbias ? FinishBiasGradient(parts) : Status();
+    int64_t rows = 0;
+    if (!is_empty_) FBN_TRY(SecondPass(&rows));
+    return args_.dbias ? FinishBiasGradient(rows) : Status();
   }
 
  private:
-  cudaError_t LaunchRing(const RingPlan& plan) const {
-    return WithElement(p_.dtype, [&](auto* element) {
+  Queue queue() const { return {stream_, device_.launches_early}; }
+
+  Status InOneKernel(bool* ran) const {
+    if constexpr (kBackward) {
+      if (AddsAfter(p_) && args_.dz) return {};
+    }
+    if (const auto plan = PlanRing(p_, kBackward, alignment_, device_))
+      return LaunchWhole<Ring>(*plan, workspace_.partials, ran);
+    const auto plan = PlanJoined(p_, samples_, kBackward, alignment_, device_);
+    if (plan) FBN_TRY(LaunchWhole<Joined>(*plan, workspace_, ran));
+    return *ran ? SumParametersOfGroups(plan->tiling.TableRows()) : Status();
+  }
+
+  template <template <class> class Kernel, class Plan, class Scratch>
+  Status LaunchWhole(const Plan& plan, const Scratch& scratch, bool* ran) const {
+    FBN_TRY(PrepareMask(plan.tiling));
+    const cudaError_t error = WithElement(p_.dtype, [&](auto* element) {
       using T = std::remove_pointer_t<decltype(element)>;
       if constexpr (std::is_same_v<T, double>) {
         return cudaErrorNotSupported;
       } else {
-        return Ring<T>::Run(p_, args_, plan, workspace_.partials, stream_);
+        return Kernel<T>::Run(p_, args_, plan, scratch, queue());
       }
     });
+    const Status status = FromCuda(error, "launching both passes");
+    // Refused where this stream alone may use only some of the GPU.
+    *ran = error != cudaErrorCooperativeLaunchTooLarge && error != cudaErrorNotSupported;
+    return *ran ? status : Status();
   }
 
   template <class Function>
@@ -143,88 +137,100 @@ class Call {
   }
 
   Status Sums(const double* replica_table, double* totals) const {
-    PartialTable<const double> table{replica_table, args_.replicas, p_.channels};
-    if (!replica_table) {
-      table = {workspace_.partials, 0, p_.channels};
-      if constexpr (kBackward) {
-        if (HasSamples(p_)) {
-          return FromCuda(FinishGatedChannels(p_, args_, workspace_.coefficients, totals, stream_),
-                          "merging the samples' sums");
-        }
-        FBN_TRY(AddParts(WinnersProblem(p_), WinnersArgs(p_, args_), &table.parts));
-        if (p_.keeps_unpooled)
-          FBN_TRY(AddParts(UnpooledProblem(p_), UnpooledArgs(args_), &table.parts));
-      } else {
-        FBN_TRY(AddParts(p_, args_, &table.parts));
+    if (replica_table) return Finish(args_, {replica_table, args_.replicas, p_.channels}, totals);
+    int64_t rows = 0;
+    if constexpr (kBackward) {
+      if (HasSamples(p_)) {
+        return FromCuda(FinishGatedChannels(p_, args_, workspace_.coefficients, totals, queue()),
+                        "merging the samples' sums");
       }
+      FBN_TRY(AddParts(WinnersProblem(p_), WinnersArgs(p_, args_), &rows));
+      if (p_.keeps_unpooled) FBN_TRY(AddParts(UnpooledProblem(p_), UnpooledArgs(args_), &rows));
+    } else {
+      FBN_TRY(AddParts(p_, args_, &rows));
     }
-    return Finish(args_, table, totals);
+    if (!IsGrouped(p_)) return Finish(args_, {workspace_.partials, rows, p_.channels}, totals);
+    if (samples_ > 0) {
+      FBN_TRY(FromCuda(FinishGroups(p_, samples_, args_, rows, workspace_, queue()), "merging groups"));
+    }
+    return SumParametersOfGroups(rows);
   }
 
-  // Sums into the workspace's table, after the `parts` that it has.
-  Status AddParts(const Problem& p, const Args& args, int64_t* parts) const {
+  // Sums into the workspace's table, after the `rows` that it has.
+  Status AddParts(const Problem& p, const Args& args, int64_t* rows) const {
     if (Elements(p) == 0) return {};
-    const Tiling tiling = PlanSums(p, alignment_, device_);
-    double* const free = workspace_.partials + *parts * 3 * p.channels;
-    *parts += tiling.parts;
-    return LaunchTwoPass([&](auto path) { return path.Sums(p, args, tiling, free, stream_); });
+    const Tiling tiling = PlanSums(p, samples_, kBackward, alignment_, device_);
+    double* const free = workspace_.partials + *rows * 3 * p.channels;
+    *rows += tiling.TableRows();
+    return LaunchTwoPass([&](auto path) { return path.Sums(p, samples_, args, tiling, free, queue()); });
   }
 
   Status Finish(const Args& args, const PartialTable<const double>& table, double* totals) const {
-    return FromCuda(FinishChannels(p_, args, table, workspace_.coefficients, totals, stream_),
+    return FromCuda(FinishChannels(p_, args, table, workspace_.coefficients, totals, queue()),
                     "merging partial sums");
   }
 
-  // It is a plain sum, as doffset is.
-  Status FinishBiasGradient(int parts) const {
-    Args args = args_;
-    if constexpr (kBackward) args.dscale = nullptr, args.doffset = args.dbias;
-    return Finish(args, {workspace_.partials, parts, p_.channels}, nullptr);
-  }
-
-  const void* Coefficients() const { return p_.training ? workspace_.coefficients : nullptr; }
-
-  // `parts` becomes the number that it ran in.
-  Status SecondPass(int* parts) const {
-    if (HasSamples(p_)) {
-      const Tiling tiling = PlanGated(p_, alignment_, device_);
-      return LaunchTwoPass([&](auto path) {
-        return path.Gated(p_, args_, tiling, Coefficients(), device_.launches_early, stream_);
-      });
-    }
-    if (!Pools(p_)) return Elementwise(p_, args_, parts);
-    if (!kBackward && p_.keeps_unpooled && !WindowsWriteUnpooled(p_)) {
-      FBN_TRY(Elementwise(UnpooledProblem(p_), UnpooledArgs(args_), parts));
-    }
-    if (!kBackward && PooledRows(p_) == 0) return {};  // No window fits.
-    const Tiling tiling = PlanPooled(p_, kBackward, alignment_, device_);
-    *parts = tiling.parts;
-    return LaunchTwoPass([&](auto path) {
-      return path.Pooled(p_, args_, tiling, Coefficients(), workspace_.partials,
-                         device_.launches_early, stream_);
-    });
-  }
-
-  Status Elementwise(const Problem& p, const Args& args, int* parts) const {
-    const Tiling tiling = PlanElementwise(p, kBackward, alignment_, device_);
-    *parts = tiling.parts;
-    FBN_TRY(PrepareMask(tiling));
-    return LaunchTwoPass([&](auto path) {
-      return path.Elementwise(p, args, tiling, Coefficients(), workspace_.partials,
-                              device_.launches_early, stream_);
-    });
-  }
-
-  Status PrepareMask(const Tiling& tiling) const {
-    if constexpr (!kBackward) {
-      if (uint8_t* mask = MaskIn(p_, args_.reserve); mask && !tiling.fills_mask_bytes) {
-        return FromCuda(cudaMemsetAsync(mask, 0, MaskBytes(p_), stream_), "clearing the mask");
+  Status SumParametersOfGroups([[maybe_unused]] int64_t rows) const {
+    if constexpr (kBackward) {
+      if (IsGrouped(p_) && (args_.dscale || args_.doffset)) {
+        return FromCuda(SumParameters(p_, samples_, args_, rows, workspace_.partials, queue()),
+                        "merging the samples' sums");
       }
     }
     return {};
   }
 
-  const Problem& p_;
+  // It is a plain sum, as doffset is.
+  Status FinishBiasGradient(int64_t rows) const {
+    Args args = args_;
+    if constexpr (kBackward) args.dscale = nullptr, args.doffset = args.dbias;
+    return Finish(args, {workspace_.partials, rows, p_.channels}, nullptr);
+  }
+
+  const void* Coefficients() const { return p_.training ? workspace_.coefficients : nullptr; }
+
+  // `rows` becomes the number that the gradient of a bias has in the workspace's table.
+  Status SecondPass(int64_t* rows) const {
+    if (HasSamples(p_)) {
+      const Tiling tiling = PlanGated(p_, alignment_, device_);
+      return LaunchTwoPass(
+          [&](auto path) { return path.Gated(p_, args_, tiling, Coefficients(), queue()); });
+    }
+    if (!Pools(p_)) return Elementwise(p_, args_, rows);
+    if (!kBackward && p_.keeps_unpooled && !WindowsWriteUnpooled(p_)) {
+      FBN_TRY(Elementwise(UnpooledProblem(p_), UnpooledArgs(args_), rows));
+    }
+    if (!kBackward && PooledRows(p_) == 0) return {};  // No window fits.
+    const Tiling tiling = PlanPooled(p_, kBackward, alignment_, device_);
+    *rows = tiling.TableRows();
+    return LaunchTwoPass([&](auto path) {
+      return path.Pooled(p_, args_, tiling, Coefficients(), workspace_.partials, queue());
+    });
+  }
+
+  Status Elementwise(const Problem& p, const Args& args, int64_t* rows) const {
+    const Tiling tiling = PlanElementwise(p, samples_, kBackward, alignment_, device_);
+    *rows = tiling.TableRows();
+    FBN_TRY(PrepareMask(tiling));
+    return LaunchTwoPass(
+        [&](auto path) { return path.Elementwise(p, samples_, args, tiling, workspace_, queue()); });
+  }
+
+  Status PrepareMask(const Tiling& tiling) const {
+    if constexpr (!kBackward) {
+      if (uint8_t* mask = MaskIn(p_, args_.reserve); mask && !tiling.fills_mask_bytes) {
+        const size_t bytes = MaskBytes(p_);
+        return FromCuda(samples_ == 1 ? cudaMemsetAsync(mask, 0, bytes, stream_)
+                                      : cudaMemset2DAsync(mask, SampleReserveBytes(p_), 0, bytes, samples_, stream_),
+                        "clearing the mask");
+      }
+    }
+    return {};
+  }
+
+  Problem p_;
+  int64_t samples_;
+  bool is_empty_;
   const Args& args_;
   cudaStream_t stream_;
   Workspace workspace_;
@@ -238,8 +244,8 @@ class CudaBackend final : public Backend {
   std::string Description() const override { return DescribeDevices(); }
 
   Status QuerySizes(const Problem& p, fbn_context* /*context*/, Sizes* sizes) const override {
-    const size_t bytes = Workspace(p, nullptr).bytes;
-    *sizes = {p.training || HasSamples(p) ? bytes : 0, bytes, ReserveBytes(p)};
+    const size_t bytes = Workspace(SampleOf(p), SamplesOf(p), nullptr).bytes;
+    *sizes = {p.training || HasSamples(p) ? bytes : 0, bytes, WholeReserveBytes(p)};
     return {};
   }
 

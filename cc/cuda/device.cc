@@ -9,16 +9,21 @@
 namespace fbn::cuda {
 namespace {
 
-Status Query(int ordinal, bool wants_ring, Device* device) {
-  int cooperative = 0;
+constexpr int kOldestArchitecture = 70;
+
+Status Query(int ordinal, bool may_cooperate, Device* device) {
+  int cooperative = 0, kilohertz = 0, bus_bits = 0;
   for (const auto& [value, attribute] : {
            std::pair{&device->multiprocessors, cudaDevAttrMultiProcessorCount},
            std::pair{&device->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin},
            std::pair{&device->l2_bytes, cudaDevAttrL2CacheSize},
+           std::pair{&kilohertz, cudaDevAttrMemoryClockRate},
+           std::pair{&bus_bits, cudaDevAttrGlobalMemoryBusWidth},
            std::pair{&cooperative, cudaDevAttrCooperativeLaunch},
        }) {
     FBN_TRY(FromCuda(cudaDeviceGetAttribute(value, attribute, ordinal), "querying the GPU"));
   }
+  device->gigabytes_per_second = static_cast<int>(int64_t{2} * kilohertz * bus_bits / 8 / 1000000);
   int architecture = 0;
   if (const Status loaded = FromCuda(CompiledArchitecture(&architecture), "loading our kernels");
       !loaded.ok()) {
@@ -27,13 +32,14 @@ Status Query(int ordinal, bool wants_ring, Device* device) {
                        "that its driver can compile: rebuild on this machine, or with ",
                        "FUSED_BN_CUDA_ARCHS=all. The oldest GPU that we support is Volta");
   }
-  device->runs_ring = wants_ring && cooperative && architecture >= 80 &&
-                      !EnvironmentFlag("FUSED_BN_TWO_PASS") &&
-                      GrantsCooperativeLaunch(device->multiprocessors, device->shared_bytes);
+  if (EnvironmentFlag("FUSED_BN_TWO_PASS")) architecture = kOldestArchitecture;
+  device->cooperates = may_cooperate && cooperative &&
+                       GrantsCooperativeLaunch(device->multiprocessors, device->shared_bytes);
+  device->copies_async = architecture >= 80;
   int uses_mps = 0;
   // Drivers that do not know this attribute have no conditional graphs either.
   if (cudaDeviceGetAttribute(&uses_mps, cudaDevAttrMpsEnabled, ordinal)) cudaGetLastError();
-  device->captures_ring = !uses_mps;
+  device->cooperates_in_graphs = !uses_mps;
   int driver = 0;
   FBN_TRY(FromCuda(cudaDriverGetVersion(&driver), "querying the driver"));
   // Older code lacks AwaitEarlierKernels, and older drivers were not tried.
@@ -59,18 +65,18 @@ Status CheckForDevices() {
   return Unsupported("no GPU is usable (", cudaGetErrorString(error), ")");
 }
 
-Status CurrentDevice(bool wants_ring, Device* device) {
+Status CurrentDevice(bool may_cooperate, Device* device) {
   static auto& mutex = *new std::mutex;
   static auto& known = *new std::map<std::pair<int, bool>, Device>;
   int ordinal = 0;
   FBN_TRY(FromCuda(cudaGetDevice(&ordinal), "finding the current GPU"));
   const std::lock_guard lock(mutex);
-  if (const auto found = known.find({ordinal, wants_ring}); found != known.end()) {
+  if (const auto found = known.find({ordinal, may_cooperate}); found != known.end()) {
     *device = found->second;
     return {};
   }
-  FBN_TRY(Query(ordinal, wants_ring, device));
-  known[{ordinal, wants_ring}] = *device;
+  FBN_TRY(Query(ordinal, may_cooperate, device));
+  known[{ordinal, may_cooperate}] = *device;
   return {};
 }
 

@@ -11,8 +11,8 @@ Status FromCuda(cudaError_t error, const char* action);
 
 Status CheckForDevices();
 
-// The calling thread's current GPU. Asking whether it runs the ring waits for other streams, once.
-Status CurrentDevice(bool wants_ring, Device* device);
+// The calling thread's current GPU. Asking whether it cooperates waits for other streams, once.
+Status CurrentDevice(bool may_cooperate, Device* device);
 
 bool IsCapturing(cudaStream_t stream);
 

@@ -23,7 +23,7 @@ bool GrantsCooperativeLaunch(int blocks, int shared_bytes) {
   bool granted = cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess;
   if (granted) {
     cudaFuncSetAttribute(EmptyKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-    const Launch launch{dim3(blocks), 1, stream, false, true, static_cast<size_t>(shared_bytes)};
+    const Launch launch{dim3(blocks), 1, {stream, false}, true, static_cast<size_t>(shared_bytes)};
     granted = launch(EmptyKernel) == cudaSuccess;
     cudaStreamDestroy(stream);
   }

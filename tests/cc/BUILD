@@ -53,11 +53,17 @@ cc_test(
     ],
 )
 
-cc_test(
-    name = "ring_plan_test",
-    srcs = ["ring_plan_test.cc"],
-    deps = [
-        ":support",
-        "//cc/cuda:plans",
-    ],
-)
+[
+    cc_test(
+        name = name,
+        srcs = [name + ".cc"],
+        deps = [
+            ":support",
+            "//cc/cuda:plans",
+        ],
+    )
+    for name in [
+        "ring_plan_test",
+        "two_pass_plan_test",
+    ]
+]

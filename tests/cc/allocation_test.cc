@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "cc/cuda/ring/plan.h"
+#include "cc/cuda/two_pass/joined_plan.h"
 #include "cc/cuda/two_pass/plan.h"
 #include "tests/cc/expect.h"
 #include "tests/cc/trial.h"
@@ -56,12 +57,12 @@ void CpuCallsOnAPool() {
 
 // They are all that a GPU call computes on the host.
 void GpuPlans() {
-  const cuda::Device device = {132, 227 << 10, 50 << 20, true};
+  const cuda::Device device = {132, 227 << 10, 50 << 20, 1000, true, true};
   for (const int inner : {1, 49, 3136}) {
     const Problem p = MakeProblem(128, 256, inner, FBN_FLOAT16, FBN_ACTIVATION_RELU, true, true);
     const int count = AllocationsIn([&] {
-      EXPECT(cuda::PlanRing(p, false, 0, device) && cuda::PlanSums(p, 0, device).parts > 0 &&
-                 cuda::PlanElementwise(p, true, 0, device).parts > 0,
+      EXPECT(cuda::PlanRing(p, false, 0, device) && cuda::PlanJoined(p, 1, false, 0, device) && cuda::PlanSums(p, 1, false, 0, device).parts > 0 &&
+                 cuda::PlanElementwise(p, 1, true, 0, device).parts > 0,
              inner);
     });
     EXPECT(count == 0, count);

@@ -15,11 +15,11 @@ using cuda::Layout;
 using cuda::RingPlan;
 
 // Hopper, an A100, a consumer Ampere, a small share of a GPU, and more multiprocessors than parts.
-constexpr std::array<Device, 5> kDevices = {{{132, 227 << 10, 50 << 20, true},
-                                             {108, 163 << 10, 40 << 20, true},
-                                             {82, 99 << 10, 6 << 20, true},
-                                             {3, 227 << 10, 1 << 20, true},
-                                             {188, 99 << 10, 128 << 20, true}}};
+constexpr std::array<Device, 5> kDevices = {{{132, 227 << 10, 50 << 20, 1000, true, true},
+                                             {108, 163 << 10, 40 << 20, 1000, true, true},
+                                             {82, 99 << 10, 6 << 20, 1000, true, true},
+                                             {3, 227 << 10, 1 << 20, 1000, true, true},
+                                             {188, 99 << 10, 128 << 20, 1000, true, true}}};
 
 void ExpectSound(const Problem& p, bool backward, const Device& device, const RingPlan& plan) {
   const cuda::Tiling& t = plan.tiling;
@@ -69,7 +69,7 @@ void OtherCallsTakeTwoPasses() {
   Device device = kDevices[0];
   EXPECT(cuda::PlanRing(p, false, 0, device), "aligned");
   EXPECT(!cuda::PlanRing(p, false, 8, device), "misaligned");
-  device.runs_ring = false;
+  device.copies_async = false;
   EXPECT(!cuda::PlanRing(p, false, 0, device), "an old GPU");
 }
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchbn import capi, problems
-from benchbn.reference import Reference, activate
+from benchbn.reference import GroupReference, Reference, activate
 from benchbn.step import Step, Usage
 
 TOLERANCE = {"f16": 2.0**-11, "bf16": 2.0**-8, "f32": 1e-5, "f64": 1e-12}
@@ -49,7 +49,7 @@ def relative(found, wanted, size=None):
 
 
 @layouts
-@pytest.mark.parametrize("usage", [Usage(), Usage(in_phases=True)], ids=["ring", "two-pass"])
+@pytest.mark.parametrize("usage", [Usage(), Usage(in_phases=True)], ids=["one kernel", "three"])
 @pytest.mark.parametrize(
     "kind", ["mean 1e6", "outlier first", "outliers", "sorted", "two clusters", "float16 range"]
 )
@@ -77,6 +77,29 @@ def test_accuracy(cuda, kind, usage, layout):
             )
             < 1e-5
         )
+
+
+@layouts
+@pytest.mark.parametrize("shares_device", [False, True])
+@pytest.mark.parametrize("shape", ["mb64ic3ih35", "mb64ic50ih17", "mb4ic48ih35,groups6"])
+def test_channels_that_share_vectors(cuda, shape, shares_device, layout):
+    """Each has a mean of millions of deviations, and the last is all NaN."""
+    problem = problems.parse(f"{shape},{layout}")
+    step, rng = Step(cuda, problem, Usage(shares_device=shares_device)), np.random.default_rng(0)
+    width = problem.channels // (problem.groups or problem.channels)
+    means = 1e6 * (np.arange(problem.channels) // width % 3 - 0.9)
+    means[-1] = np.nan
+    given = {"x": rng.normal(size=problem.shape) + means[:, None], "scale": 1, "offset": 0, "shift": 0}
+    given["dy"] = rng.normal(size=problem.shape)
+    for name in given.keys() & step.buffers.keys():
+        step.buffers[name].write(np.full(step.buffers[name].array.shape, given[name], "float64"))
+    step.forward()
+    step.backward()
+    found = {name: buffer.read() for name, buffer in step.buffers.items()}
+    reference = (GroupReference if problem.groups else Reference)(np, problem, found)
+    for name, wanted in ("y", reference.y), ("dx", reference.gradients(found["dy"], 0)["dx"]):
+        assert relative(found[name][:, :-width], wanted[:, :-width]) < 1e-5
+        assert np.isnan(found[name][:, -width:]).all()
 
 
 @layouts

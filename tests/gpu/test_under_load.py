@@ -4,8 +4,8 @@ import pytest
 
 from benchbn import problems, timing
 
-RESULTS = ("y", "dx", "dscale", "doffset", "running_variance")
-# The ring with both kinds of exchange and both layouts, and the two-pass path.
+RESULTS = ("y", "dx", "dscale", "doffset", "saved_inv_variance")
+# The ring with both kinds of exchange and both layouts, odd sizes, and group norms.
 PROBLEMS = [
     "mb32ic128ih28,f16,add,relu",
     "mb16ic2048ih7,bf16,relu",
@@ -13,6 +13,9 @@ PROBLEMS = [
     "mb16ic17ih15,f32,add,relu",
     "mb32ic128ih28,f16,add,gelu",
     "mb32ic64ih28,bf16,add_after,mish",
+    "mb32ic48ih35,f16,nchw,add,relu",
+    "mb8ic128ih32,f16,groups32,silu",
+    "mb8ic320ih16,f32,groups32,add,relu",
 ]
 
 

@@ -22,6 +22,7 @@ def test_mirrored(legacy):
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         replicas.check_all(strategy)
         replicas.check_fit(strategy)
+        replicas.check_sharing(strategy)
         replicas.check_export(strategy)
         replicas.check_forward_mode(strategy)
     """,

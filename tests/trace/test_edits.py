@@ -10,6 +10,7 @@ from tests.support import assert_close, fusions
 from tests.trace.test_recompute import model_of, normalized, step
 from tests.traced import X
 from tf_fused_bn import _tensorflow, enable
+from tf_fused_bn._ops import replicas
 from tf_fused_bn._ops.target import Target
 from tf_fused_bn._trace import edits, whole_graph
 from tf_fused_bn._trace.edits import Redirect, Replace
@@ -41,6 +42,7 @@ def test_a_step_that_raises_halfway(index, monkeypatch, caplog):
 
     monkeypatch.setattr(whole_graph, "STEPS", (*whole_graph.STEPS[:index], (name, faulty)))
     monkeypatch.setattr(Target, "has_gpu", True)
+    monkeypatch.setattr(replicas, "share_devices", lambda: True)
     monkeypatch.delenv("FUSED_BN_STRICT")
     stock, model = model_of(network), model_of(network)
     with enable(recompute=True):

@@ -27,7 +27,6 @@ from tf_fused_bn._keras import IS_LEGACY, keras
 from tf_fused_bn._ops import groups, operands, private
 from tf_fused_bn._ops.target import Target
 
-pytestmark = pytest.mark.skipif(Target.current().has_gpu, reason="a GPU runs stock group norms")
 each_runner = pytest.mark.parametrize("runner", RUNNERS)
 with_and_without_xla = pytest.mark.parametrize("compiles", [False, True])
 SHAPE = (3, 5, 4, 6)
@@ -406,9 +405,8 @@ class OwnStatistics(L.GroupNormalization):
 
 
 @pytest.mark.stays_stock
-@pytest.mark.parametrize("case", ["gpu", "helper", "padded", *["mask"] * IS_LEGACY])
-def test_what_stays_stock_is_logged(case, caplog, monkeypatch):
-    monkeypatch.setattr(Target, "has_gpu", case == "gpu")
+@pytest.mark.parametrize("case", ["helper", "padded", *["mask"] * IS_LEGACY])
+def test_what_stays_stock_is_logged(case, caplog):
     norm = OwnStatistics(2, name="gn") if case == "helper" else built()
     norm(tf.ones(SHAPE))
     mask = {"mask": tf.ones([3, 5, 4, 1])} if case == "mask" else {}
@@ -417,7 +415,6 @@ def test_what_stays_stock_is_logged(case, caplog, monkeypatch):
         graph = function.get_concrete_function(tf.TensorSpec([3, None, 4, 6])).graph
     assert not [node for node in nodes(graph.as_graph_def()) if "Fused" in node.op]
     reason = {
-        "gpu": "no GPU",
         "helper": "overrides _reshape",
         "padded": "may pad",
         "mask": "a mask",
@@ -437,8 +434,9 @@ def test_what_stays_stock_is_logged(case, caplog, monkeypatch):
         ((2, 6, 32, 32), 1, True, True),
     ],
 )
-def test_stock_keeps_what_it_does_faster(shape, axis, compiles, is_ours):
+def test_stock_keeps_what_it_does_faster(shape, axis, compiles, is_ours, monkeypatch):
     """Unless memory is what the user asks for."""
+    monkeypatch.setattr(Target, "has_gpu", False)
     norm = built(shape, axis=axis)
     for recompute in (False, True):
         with enable(recompute=recompute):

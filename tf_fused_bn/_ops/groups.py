@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_fused_bn._ops import arguments, operands, plain, private, tracing
+from tf_fused_bn._ops import arguments, operands, plain, private, replicas, tracing
 from tf_fused_bn._ops.activations import DEFAULT_NEGATIVE_SLOPE
 from tf_fused_bn._ops.target import Target
 
@@ -42,5 +42,6 @@ def normalize(
             groups=groups,
             bessel=False,
             replaces_stock=True,
+            shares_device=replicas.share_devices(),
         )
     return y

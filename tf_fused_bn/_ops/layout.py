@@ -5,7 +5,6 @@ op and out. So the op is called between transposes of our own, which XLA cancels
 """
 
 import collections
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -23,8 +22,6 @@ _CONVOLUTIONS = (
 )
 _HAVE_OWN_LAYOUT = ("Reshape", "Transpose", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 _MOST_STEPS = 64
-_LEAST_ELEMENTS = 2**17  # For fewer, starting a kernel takes longer than running it.
-_LONGEST_SHORT_PLANE = 128  # Up to this many values, a vector may span two planes.
 
 
 def _flag(name: str) -> bool:
@@ -78,23 +75,6 @@ def better_axis(x: tf.Tensor, axes: Sequence[int], target: Target) -> int | None
     """Likewise, but only if that is not where x has them."""
     axis = axis_in_memory(x, axes, target)
     return None if axis is None or axis == axes[0] % x.shape.rank else axis
-
-
-def lacks_vectors(x: tf.Tensor, axes: Sequence[int], target: Target) -> bool:
-    """Whether a GPU would run our kernels on one value at a time, for long enough to matter."""
-    if not target.is_xla or target.gpu_of(x.op) is None or len(axes) != 1:
-        return False
-    if target.elements(x.shape) < _LEAST_ELEMENTS:
-        return False
-    sizes = x.shape.as_list()
-    channels = sizes.pop(axes[0])
-    plane = sizes[axis_in_memory(x, axes, target) or axes[0] % x.shape.rank :]
-    if None in (channels, *plane):
-        return False
-    if not plane:
-        return bool(channels * x.dtype.size % 16)
-    values = math.prod(plane)
-    return values > _LONGEST_SHORT_PLANE and values % 4 != 0
 
 
 def with_channels_at(better: int, op: Op) -> Op:

@@ -37,7 +37,13 @@ class HideFromGrappler:
     op: tf.Operation
 
 
-Edit = Replace | Redirect | HideFromGrappler
+@dataclasses.dataclass(frozen=True)
+class ClearFlag:
+    op: tf.Operation
+    attribute: str
+
+
+Edit = Replace | Redirect | HideFromGrappler | ClearFlag
 _Inputs = dict[tf.Operation, list[tf.Tensor]]  # Of the ops that change, as they will be.
 
 
@@ -51,13 +57,15 @@ def apply(graph: Any, proposal: Iterable[Edit]) -> None:
         edits = list(proposal)
     if stateful := [op.name for op in added if op.op_def.is_stateful]:
         raise Rejected(f"{stateful[0]} is new, and stateful")
-    inputs = _new_inputs(edit for edit in edits if not isinstance(edit, HideFromGrappler))
+    inputs = _new_inputs(edit for edit in edits if isinstance(edit, Replace | Redirect))
     _check_order(inputs)
     _set_inputs(inputs)
     _set_results(graph, {id(e.old): e.new for e in edits if isinstance(e, Redirect)})
     for edit in edits:
         if isinstance(edit, HideFromGrappler):
             _tensorflow.hide_from_grappler(edit.op)
+        elif isinstance(edit, ClearFlag):
+            _tensorflow.set_flag(edit.op, edit.attribute, False)
 
 
 def _new_inputs(edits: Iterable[Replace | Redirect]) -> _Inputs:

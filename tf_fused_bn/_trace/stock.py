@@ -11,7 +11,7 @@ from tf_fused_bn import _tensorflow
 from tf_fused_bn._installed import BUILD_INFO
 from tf_fused_bn._keras import group_norms, norms
 from tf_fused_bn._keras.layer import FusedBatchNormalization
-from tf_fused_bn._ops import functions, groups, layout, library, plain, tracing
+from tf_fused_bn._ops import functions, groups, library, plain, tracing
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.target import Target
 from tf_fused_bn._trace import report, safety
@@ -74,13 +74,6 @@ def _why_fused_op_wins(x: tf.Tensor, is_training: bool) -> str | None:
     if is_training or _tensorflow.is_any_tape_recording() or x.op.type != "Conv2D":
         return None
     return "on the CPU, TensorFlow merges it into its convolution"
-
-
-def _why_xla_wins(x: tf.Tensor, axes: list[int], is_training: bool) -> str | None:
-    is_for_speed = is_training and not tracing.RECOMPUTES.is_set()
-    if is_for_speed and layout.lacks_vectors(x, axes, Target.current()):
-        return "XLA is faster where the channels or the images do not fill whole vectors"
-    return None
 
 
 def _note(name: str, reason: str) -> None:
@@ -182,8 +175,6 @@ def _layer_obstacle(call: Any, layer: Any) -> str | None:
 
 def _group_obstacle(x: tf.Tensor, axis: int) -> str | None:
     target, image = Target.current(), [x.shape[a] for a in plain.image_axes(x, [axis])]
-    if target.has_gpu:
-        return "group norms run our op only where TensorFlow has no GPU"
     if target.is_xla and None in image:
         return "XLA may pad images of unknown size"
     if not tracing.RECOMPUTES.is_set() and not groups.is_faster(x, axis, target):
@@ -194,8 +185,8 @@ def _group_obstacle(x: tf.Tensor, axis: int) -> str | None:
 def _batch_obstacle(layer: Any, x: Any, mode: Any, mask: Any) -> str | None:
     reason = norms.obstacle(layer, x, mode, mask)
     if not reason and norms.uses_fused_op(layer):
-        reason = _why_fused_op_wins(x, mode is not False)
-    return reason or _why_xla_wins(x, tf.nest.flatten(layer.axis), mode is not False)
+        return _why_fused_op_wins(x, mode is not False)
+    return reason
 
 
 @tf.autograph.experimental.do_not_convert
@@ -234,8 +225,7 @@ def _function_obstacle(x: tf.Tensor, settings: dict[str, Any]) -> str | None:
     is_first = settings["data_format"].startswith("NC")
     if is_first and x.shape[0] == 1 and Target.current().is_xla:  # tf_keras' LayerNormalization.
         return "each channel is one row, which XLA normalizes in one pass with its neighbours"
-    axes, is_training = [1 if is_first else -1], settings["is_training"]
-    return _why_fused_op_wins(x, is_training) or _why_xla_wins(x, axes, is_training)
+    return _why_fused_op_wins(x, settings["is_training"])
 
 
 def _normalize(

@@ -121,6 +121,12 @@ class ItemArithmetic {
     }
   }
 
+  // With the Correction of cc/core/groups.h.
+  FBN_DEVICE void InputGradientInGroup(const Values& centered, const Values& g, Values& dx) const {
+    FBN_UNROLLED(i, kVector)
+    dx[i] = fma(g[i], K(kGain, i), fma(centered[i], K(kSlope, i), K(kConstant, i)));
+  }
+
  private:
   FBN_DEVICE Real K(Coefficient row, int i) const { return k_[row][Tile::kChannels == 1 ? 0 : i]; }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cc/cuda/common/item.cuh"
+#include "cc/cuda/common/queue.h"
 
 namespace fbn::cuda {
 
@@ -19,14 +20,13 @@ struct Launch {
                                          {cudaLaunchAttributeProgrammaticStreamSerialization}};
     attributes[0].val.cooperative = is_cooperative;
     attributes[1].val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, threads, shared_bytes, stream, attributes, 1U + is_early};
+    const cudaLaunchConfig_t config{grid, threads, shared_bytes, queue.stream, attributes, 1U + queue.launches_early};
     return cudaLaunchKernelEx(&config, kernel, arguments...);
   }
 
   dim3 grid;
   dim3 threads;
-  cudaStream_t stream;
-  bool is_early;
+  Queue queue;
   bool is_cooperative = false;
   size_t shared_bytes = 0;
 };

@@ -17,24 +17,41 @@ inline constexpr unsigned kAllLanes = ~0U;
 template <class T>
 using RealOf = std::conditional_t<sizeof(T) == 8, double, float>;
 
-template <class Args>
-inline constexpr bool kIsBackward = std::is_same_v<Args, BackwardArgs>;
+FBN_DEVICE void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // 16-bit elements stay paired in words, or each would take a register.
 template <class T, int kSize>
 struct alignas(sizeof(T) * kSize) Pack {
+  using Element = T;
   using Real = RealOf<T>;
   static constexpr bool kPaired = sizeof(T) == 2 && kSize > 1;
   static constexpr int kWords = kPaired ? kSize / 2 : kSize;
 
   std::conditional_t<kPaired, uint32_t, T> words[kWords];
 
+  // An address that was chosen at run time would otherwise take the slower, generic instructions.
   static FBN_DEVICE Pack Load(const void* tensor, int64_t index) {
+    __builtin_assume(__isGlobal(tensor));
     return *reinterpret_cast<const Pack*>(static_cast<const T*>(tensor) + index);
   }
 
   FBN_DEVICE void Store(void* tensor, int64_t index) const {
+    __builtin_assume(__isGlobal(tensor));
     *reinterpret_cast<Pack*>(static_cast<T*>(tensor) + index) = *this;
+  }
+
+  // Only the elements whose bits are set.
+  FBN_DEVICE void StoreSome(void* tensor, int64_t index, unsigned chosen) const {
+    __builtin_assume(__isGlobal(tensor));
+    using Bits = std::conditional_t<kPaired, uint16_t, T>;
+    auto* const to = static_cast<Bits*>(tensor) + index;
+    Bits elements[kSize];
+    memcpy(elements, this, sizeof(elements));
+    FBN_UNROLLED(i, kSize) {
+      if (chosen & 1U << i) to[i] = elements[i];
+    }
   }
 
   FBN_DEVICE Real operator[](int i) const {

@@ -22,9 +22,11 @@ struct Device {
   int multiprocessors = 0;
   int shared_bytes = 0;  // The most that one block can have.
   int l2_bytes = 0;
-  bool runs_ring = false;       // Has cooperative launch, and our code for it has cp.async.
-  bool captures_ring = false;   // Under MPS, a conditional CUDA graph must not hold one.
-  bool launches_early = false;  // A cooperative launch may overlap the kernel before.
+  int gigabytes_per_second = 0;  // Of its memory, in theory.
+  bool cooperates = false;  // A launch can be sure that all of its blocks run at once.
+  bool copies_async = false;  // Our code for it has cp.async.
+  bool cooperates_in_graphs = false;  // Under MPS, a conditional CUDA graph must not hold that.
+  bool launches_early = false;  // A launch may overlap the kernel before.
 };
 
 // Divides numbers below 2^31 by a multiply and a shift.
@@ -54,12 +56,17 @@ struct Tiling {
   Layout layout;
   int vector;  // Elements per item.
   int spread;  // For kPlanes, warps per channel. Otherwise, threads per row.
-  int width;   // Channels per slice.
+  int width;   // Columns per slice.
   int step;    // Units per step. A unit is an item for kPlanes, and otherwise a row.
   int rows_per_warp;
   int parts;
+  // Where a row is no whole number of vectors, `folds` of them count as one. So a channel is that
+  // many columns, and has that many Partials in each part.
+  int folds;
+  int64_t columns;
+  bool is_ragged;  // Planes begin and end inside vectors, of which they take only their share.
   int64_t slices;
-  int64_t units;  // Per channel.
+  int64_t units;  // Per column.
   // Parts of planes are runs of `chunk` units. Parts of rows take turns, a step each, so that the
   // blocks sweep through memory together: those from `first_short` on have a step fewer.
   int chunk;
@@ -73,6 +80,7 @@ struct Tiling {
   // Whether a thread, or two neighbours, fill a byte of the ReLU mask. If not, it starts as zeros.
   bool fills_mask_bytes;
 
+  constexpr int64_t TableRows() const { return int64_t{parts} * folds; }
   constexpr int UnitsIn(int part) const {
     return chunk - (part >= first_short ? step : 0) - (part == final_part ? missing : 0);
   }
@@ -81,14 +89,17 @@ struct Tiling {
   }
 };
 
-// The rows of the workspace's PartialTable. Depends on the problem alone.
-int64_t MostParts(const Problem& p);
+// These depend on the problem alone. For a group norm they are one sample's, of `samples`.
+int64_t MostParts(const Problem& p, int64_t samples = 1);
+int64_t MostTableRows(const Problem& p, int64_t samples = 1);  // Of the workspace's PartialTable.
 
 // Whether a channel's values lie side by side.
 constexpr bool IsPlanar(const Problem& p) { return p.inner > 1 || p.channels == 1; }
 
 // Elements per item. `alignment` is the bitwise or of the tensors' addresses.
 int ChooseVector(const Problem& p, uintptr_t alignment);
+// The same for kernels that can fold rows, and have ragged planes.
+int ChooseAnyVector(const Problem& p, uintptr_t alignment);
 
 // The ways to slice a tensor that is not empty, for a block of `threads`. Each awaits Split.
 Tiling SliceRows(const Problem& p, int vector, int threads, int64_t most_lanes);

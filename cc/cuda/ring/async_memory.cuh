@@ -93,8 +93,4 @@ FBN_DEVICE void StoreEvictFirst(bool wanted, void* to, const Item& item) {
   }
 }
 
-FBN_DEVICE void PrefetchToL2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 }  // namespace fbn::cuda

@@ -123,7 +123,9 @@ __global__ __launch_bounds__(kRingThreads,
     cleared.Arrive();  // Before any load, which its fence would wait for.
   }
 
-  if constexpr (!kBackward) ClearMaskPadding(p, t, MaskIn(p, args.reserve));
+  if constexpr (!kBackward) {
+    if (blockIdx.x + blockIdx.y == 0) ClearMaskPadding(p, t, MaskIn(p, args.reserve));
+  }
 
   int slice = blockIdx.x;
   do {
@@ -173,8 +175,8 @@ auto KernelFor(const Problem& p) {
 template <class T>
 template <class Args>
 cudaError_t Ring<T>::Run(const Problem& p, const Args& args, const RingPlan& plan, double* partials,
-                         cudaStream_t stream) {
-  return WithTile<T, uint32_t, false>(plan.tiling, [&](auto tile) {
+                         const Queue& queue) {
+  return WithTile<T, uint32_t, kHalfVectors | kShortPlanes>(plan.tiling, [&](auto tile) {
     using Tile = typename decltype(tile)::type;
     const auto kernel = KernelFor<Tile, Args>(p);
     // The same size for every call of this kernel on this GPU, so threads cannot disagree.
@@ -182,15 +184,15 @@ cudaError_t Ring<T>::Run(const Problem& p, const Args& args, const RingPlan& pla
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.shared_bytes);
     if (error != cudaSuccess) return error;
     const Launch launch{
-        dim3(plan.groups, plan.tiling.parts),  kRingThreads, stream, plan.launches_early, true,
+        dim3(plan.groups, plan.tiling.parts),  kRingThreads, queue, true,
         static_cast<size_t>(plan.shared_bytes)};
     return launch(kernel, p, args, plan, partials);
   });
 }
 
 template cudaError_t Ring<FBN_TYPE>::Run(const Problem&, const ForwardArgs&, const RingPlan&,
-                                         double*, cudaStream_t);
+                                         double*, const Queue&);
 template cudaError_t Ring<FBN_TYPE>::Run(const Problem&, const BackwardArgs&, const RingPlan&,
-                                         double*, cudaStream_t);
+                                         double*, const Queue&);
 
 }  // namespace fbn::cuda

@@ -1,8 +1,7 @@
 // The ring's entry point. Args is ForwardArgs or BackwardArgs; T is the element type.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
+#include "cc/cuda/common/queue.h"
 #include "cc/cuda/ring/plan.h"
 
 namespace fbn::cuda {
@@ -12,7 +11,7 @@ template <class T>
 struct Ring {
   template <class Args>
   static cudaError_t Run(const Problem& p, const Args& args, const RingPlan& plan, double* partials,
-                         cudaStream_t stream);
+                         const Queue& queue);
 };
 
 }  // namespace fbn::cuda

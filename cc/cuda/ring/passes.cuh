@@ -70,7 +70,7 @@ struct RingForward {
         StoreEvictFirst(tile.Has(k), static_cast<typename Tile::T*>(args.y) + tile.Index(k),
                         Item::Round(y));
         if (std::is_same_v<decltype(activation), Relu> && mask) {
-          WriteMask<Tile::kVector>(t, mask, tile.MaskBit(k), positive, tile.Has(k));
+          WriteMask(t, tile, k, mask, positive);
         }
       });
     });

@@ -61,7 +61,6 @@ class RingModel {
   RingPlan Plan(const Tiling& t, int groups) const {
     RingPlan plan{t, groups, slots_};
     plan.shared_bytes = (slots_ + shape_.side_slots) * slot_bytes_;
-    plan.launches_early = device_.launches_early;
     const int in_l2 = PairsInL2(plan);
     plan.streams = Reread(t) > kLeastHintedPart * in_l2;
     plan.l2_pairs = plan.streams ? Pairs(t) : in_l2;
@@ -128,7 +127,7 @@ class RingModel {
   int slots_;
 };
 
-// Calls function(tiling) for each way to slice the tensor. The ring needs vectors.
+// Calls function(tiling) for each way to slice the tensor. The ring needs whole vectors.
 template <class Function>
 void ForEachSlicing(const Problem& p, uintptr_t alignment, const Function& function) {
   const int vector = ChooseVector(p, alignment);
@@ -155,7 +154,7 @@ void ForEachSlicing(const Problem& p, uintptr_t alignment, const Function& funct
 
 std::optional<RingPlan> PlanRing(const Problem& p, bool backward, uintptr_t alignment,
                                  const Device& device) {
-  if (!device.runs_ring || !p.training || p.dtype == FBN_FLOAT64 || HasNeighbours(p) ||
+  if (!device.cooperates || !device.copies_async || !p.training || p.dtype == FBN_FLOAT64 || HasNeighbours(p) || IsGrouped(p) ||
       ValuesPerChannel(p) > kMostChunk || p.channels > kMostChunk || Elements(p) > UINT32_MAX) {
     return std::nullopt;
   }

@@ -74,7 +74,6 @@ struct RingPlan {
   int shared_bytes;
   int log_mergers;  // Of the threads that add up one channel's messages. See exchange.cuh.
   bool delegates;
-  bool launches_early;  // While the kernel before it ends.
 };
 
 // Empty if the problem is one for the two-pass path. `alignment` is as in tiling.h.

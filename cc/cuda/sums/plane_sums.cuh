@@ -33,6 +33,19 @@ class PlaneSums {
     FBN_UNROLLED(i, kVector) AddTerms<kBackward>(u[i], v[i], shift_, first_, second_);
   }
 
+  // These two are for a ragged plane. `owned` has a bit for each element that counts.
+  FBN_DEVICE void Start(const Values& x, unsigned owned) {
+    const bool begins_late = owned != 0 && owned % 2 == 0;
+    if (!kBackward) total_.pivot = shift_ = begins_late ? x[kVector - 1] : x[0];
+  }
+
+  FBN_DEVICE void Add(const Values& u, const Values& v, unsigned owned) {
+    count_ += __popc(owned);
+    FBN_UNROLLED(i, kVector) {
+      if (owned & 1U << i) AddTerms<kBackward>(u[i], v[i], shift_, first_, second_);
+    }
+  }
+
   FBN_DEVICE void Flush(bool /*is_last*/) {
     total_.AddShifted(count_, shift_, first_, second_);
     if (!kBackward) shift_ = NextShift(shift_, first_, second_, count_);

@@ -17,9 +17,6 @@ struct Team {
   static FBN_DEVICE int Member() { return threadIdx.x % kSize; }
 };
 
-template <bool kBackward>
-using SumsOf = std::conditional_t<kBackward, GradientSums, MomentSums>;
-
 // Adds up each value within aligned groups of `lanes`, a power of two.
 template <class... Doubles>
 FBN_DEVICE void AddAcrossLanes(int lanes, Doubles&... values) {

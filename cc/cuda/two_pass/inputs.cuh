@@ -12,14 +12,14 @@ struct PlainInput {
   using Item = typename ItemArithmetic<Tile>::Item;
   static constexpr bool kActivates = false;
 
-  FBN_DEVICE PlainInput(const Problem& /*p*/, const void* /*bias*/, const Tiling& /*t*/,
+  FBN_DEVICE PlainInput(const Problem& /*p*/, const void* /*bias*/, const Tiling& /*t*/, const Place& /*place*/,
                         const Tile& /*tile*/) {}
 
   static FBN_DEVICE AnyActivation After(const Problem& p) { return {p}; }
   FBN_DEVICE const Item& Value(const Item& x) const { return x; }
-  FBN_DEVICE void PassBack(const Item& /*x*/, typename ItemArithmetic<Tile>::Values& /*dx*/) {}
+  FBN_DEVICE void PassBack(const Item& /*x*/, typename ItemArithmetic<Tile>::Values& /*dx*/, unsigned /*owned*/ = 0) {}
   template <int kThreads>
-  FBN_DEVICE void StoreBiasGradient(const Tiling& /*t*/, const Tile& /*tile*/,
+  FBN_DEVICE void StoreBiasGradient(const Tiling& /*t*/, const Place& /*place*/, const Tile& /*tile*/,
                                     double* /*partials*/) const {}
 };
 
@@ -32,11 +32,10 @@ class ActivatedInput {
   using Vector = Unpacked<typename Tile::T, Tile::kVector>;
   static constexpr bool kActivates = true;
 
-  FBN_DEVICE ActivatedInput(const Problem& p, const void* bias, const Tiling& t, const Tile& tile)
+  FBN_DEVICE ActivatedInput(const Problem& p, const void* bias, const Tiling& t, const Place& place, const Tile& tile)
       : p_(p) {
-    const int64_t first = int64_t{blockIdx.x} * t.width + tile.channel();
     FBN_UNROLLED(i, Tile::kChannels)
-    bias_[i] = LoadOr<typename Math::Real>(bias, min(first + i, p.channels - 1), 0);
+    bias_[i] = LoadOr<typename Math::Real>(bias, place.Channel(p, t, tile.channel() + i), 0);
   }
 
   // The activation after the norm.
@@ -47,23 +46,26 @@ class ActivatedInput {
   }
 
   // Turns the gradient of Value(x) into that of x.
-  FBN_DEVICE void PassBack(const Item& x, typename Math::Values& dx) {
+  FBN_DEVICE void PassBack(const Item& x, typename Math::Values& dx, unsigned owned = kWholeItem<Tile>) {
     Vector g;
     Math::Unpack(dx, g.values);
     g = With([&](auto activation) { return activation.Gradients(Biased(x), g); });
-    FBN_UNROLLED(i, Tile::kVector) total_[i] += dx[i] = g[i];
+    FBN_UNROLLED(i, Tile::kVector) {
+      dx[i] = g[i];
+      if (owned & 1U << i) total_[i] += g[i];
+    }
   }
 
   // The block's sums of all that was passed back, as the first term of a Partial.
   template <int kThreads>
-  FBN_DEVICE void StoreBiasGradient(const Tiling& t, const Tile& tile, double* partials) const {
+  FBN_DEVICE void StoreBiasGradient(const Tiling& t, const Place& place, const Tile& tile, double* partials) const {
     using Sums = BlockSums<Tile, true, kThreads>;
     __shared__ typename Sums::Shared shared;
     Sums sums(p_, t, tile, shared);
     sums.Start(total_);
     if (tile.Has(0)) sums.Add(total_, {});
     sums.Flush(true);
-    StorePartial<kThreads>(p_, t, TeamTotal<kThreads>(sums), partials);
+    StorePartial<kThreads>(p_, t, place, TeamTotal<kThreads>(sums), partials);
   }
 
  private:

@@ -1,9 +1,8 @@
 // The kernels that work on vectors, and not on tensors.
-#include "cc/core/channel.h"
 #include "cc/core/samples.h"
-#include "cc/cuda/common/coefficients.h"
+#include "cc/cuda/common/early_launch.cuh"
 #include "cc/cuda/common/for_each.cuh"
-#include "cc/cuda/sums/sums.cuh"
+#include "cc/cuda/two_pass/finish.cuh"
 #include "cc/cuda/two_pass/launch.h"
 
 namespace fbn::cuda {
@@ -11,37 +10,22 @@ namespace {
 
 constexpr int kFinishThreads = 128;
 
-// Into one channel's column of the coefficients.
-template <class Real>
-struct CoefficientWriter {
-  FBN_DEVICE void operator()(const Affine<Real>& affine) const {
-    column[kMean * channels] = affine.mean;
-    column[kGain * channels] = affine.gain;
-    column[kBias * channels] = affine.bias;
-  }
-  FBN_DEVICE void operator()(const Correction<Real>& correction) const {
-    column[kSlope * channels] = correction.slope;
-    column[kConstant * channels] = correction.constant;
-  }
+FBN_DEVICE int64_t ThreadIndex() { return int64_t{blockIdx.x} * kFinishThreads + threadIdx.x; }
 
-  Real* column;
-  int64_t channels;
-};
+Launch LaunchOf(int64_t threads, const Queue& queue) {
+  return {dim3(CeilDiv<int64_t>(threads, kFinishThreads)), kFinishThreads, queue};
+}
 
 // kLanes threads share a channel.
 template <class Real, class Args, class Table, int kLanes>
 __global__ void FinishKernel(const Problem p, const Args args, const Table partials,
                              Real* coefficients, double* totals) {
-  const int64_t wanted = (int64_t{blockIdx.x} * kFinishThreads + threadIdx.x) / kLanes;
+  const int64_t wanted = ThreadIndex() / kLanes;
   const int64_t c = min(wanted, p.channels - 1);  // Spare lanes still take part in shuffles.
-  const int lane = threadIdx.x % kLanes;
-  SumsOf<kIsBackward<Args>> sums{kIsBackward<Args> ? 0 : PivotOf(partials, c)};
-#pragma unroll 4
-  for (int64_t part = lane; part < partials.parts; part += kLanes) sums.Add(partials.Get(part, c));
-  AddAcrossLanes(kLanes, sums.count, sums.first, sums.second);
-  if (lane != 0 || wanted != c) return;
+  AwaitEarlierKernels();
+  Partial total = MergeParts<kIsBackward<Args>>(partials, c, kLanes);
+  if (threadIdx.x % kLanes != 0 || wanted != c) return;
 
-  Partial total = sums.Finish();
   if constexpr (kIsBackward<Args>) {
     if (!args.replica_sums) total.count = ValuesPerChannel(p);  // See WinnersProblem.
   }
@@ -51,14 +35,47 @@ __global__ void FinishKernel(const Problem p, const Args args, const Table parti
 
 template <class Real, class Args, class Table>
 cudaError_t Finish(const Problem& p, const Args& args, const Table& partials, void* coefficients,
-                   double* totals, cudaStream_t stream) {
+                   double* totals, const Queue& queue) {
   const bool by_warp = partials.parts > 4;
-  const auto kernel =
-      by_warp ? FinishKernel<Real, Args, Table, kWarp> : FinishKernel<Real, Args, Table, 1>;
-  const int64_t blocks = CeilDiv<int64_t>(p.channels * (by_warp ? kWarp : 1), kFinishThreads);
-  kernel<<<blocks, kFinishThreads, 0, stream>>>(p, args, partials, static_cast<Real*>(coefficients),
-                                                totals);
-  return cudaGetLastError();
+  return LaunchOf(p.channels * (by_warp ? kWarp : 1), queue)(
+      by_warp ? FinishKernel<Real, Args, Table, kWarp> : FinishKernel<Real, Args, Table, 1>, p, args,
+      partials, static_cast<Real*>(coefficients), totals);
+}
+
+template <class Real, class Args>
+__global__ void FinishGroupsKernel(const Problem p, int64_t samples, const Args args, int64_t rows,
+                                   const Workspace workspace) {
+  AwaitEarlierKernels();
+  const int64_t group = ThreadIndex() / kWarp;
+  if (group < samples * p.grouping.groups) FinishGroup<Real>(p, args, group, rows, workspace);
+}
+
+// All samples' sums, as their shares of doffset and dscale.
+template <class Real>
+struct ParameterTable {
+  FBN_DEVICE Partial Get(int64_t part, int64_t channel) const {
+    const auto sample = static_cast<uint32_t>(part) / static_cast<uint32_t>(rows);
+    return ShareOfParameters<Real>(ArgsOfSample(p, args, sample), channel, all.Get(part, channel));
+  }
+
+  const Problem& p;
+  const BackwardArgs& args;
+  PartialTable<double> all;
+  int64_t rows;
+  int64_t parts = all.parts;
+};
+
+template <class Real>
+__global__ void SumParametersKernel(const Problem p, int64_t samples, const BackwardArgs args,
+                                    int64_t rows, double* partials) {
+  AwaitEarlierKernels();
+  const int64_t c = ThreadIndex() / kWarp;
+  if (c >= p.channels) return;
+  const ParameterTable<Real> table{p, args, {partials, samples * rows, p.channels}, rows};
+  const Partial total = MergeParts<true>(table, c, kWarp);
+  if (threadIdx.x % kWarp != 0) return;
+  StoreIfWanted<Real>(args.doffset, c, total.first);
+  StoreIfWanted<Real>(args.dscale, c, total.second);
 }
 
 }  // namespace
@@ -66,24 +83,39 @@ cudaError_t Finish(const Problem& p, const Args& args, const Table& partials, vo
 template <class Args>
 cudaError_t FinishChannels(const Problem& p, const Args& args,
                            const PartialTable<const double>& partials, void* coefficients,
-                           double* totals, cudaStream_t stream) {
+                           double* totals, const Queue& queue) {
   return WithReal(p.dtype, [&](auto real) {
-    return Finish<decltype(real)>(p, args, partials, coefficients, totals, stream);
+    return Finish<decltype(real)>(p, args, partials, coefficients, totals, queue);
   });
 }
 
-template cudaError_t FinishChannels(const Problem&, const ForwardArgs&,
-                                    const PartialTable<const double>&, void*, double*,
-                                    cudaStream_t);
-template cudaError_t FinishChannels(const Problem&, const BackwardArgs&,
-                                    const PartialTable<const double>&, void*, double*,
-                                    cudaStream_t);
+template <class Args>
+cudaError_t FinishGroups(const Problem& p, int64_t samples, const Args& args, int64_t rows,
+                         const Workspace& workspace, const Queue& queue) {
+  return WithReal(p.dtype, [&](auto real) {
+    return LaunchOf(samples * p.grouping.groups * kWarp, queue)(
+        FinishGroupsKernel<decltype(real), Args>, p, samples, args, rows, workspace);
+  });
+}
+
+#define FBN_INSTANTIATE(Args) \
+  template cudaError_t FinishChannels(const Problem&, const Args&, const PartialTable<const double>&, void*, double*, const Queue&); \
+  template cudaError_t FinishGroups(const Problem&, int64_t, const Args&, int64_t, const Workspace&, const Queue&);
+FBN_INSTANTIATE(ForwardArgs)
+FBN_INSTANTIATE(BackwardArgs)
+
+cudaError_t SumParameters(const Problem& p, int64_t samples, const BackwardArgs& args, int64_t rows,
+                          double* partials, const Queue& queue) {
+  return WithReal(p.dtype, [&](auto real) {
+    return LaunchOf(p.channels * kWarp, queue)(SumParametersKernel<decltype(real)>, p, samples, args, rows, partials);
+  });
+}
 
 cudaError_t FinishGatedChannels(const Problem& p, const BackwardArgs& args, void* coefficients,
-                                double* totals, cudaStream_t stream) {
+                                double* totals, const Queue& queue) {
   return WithReal(p.dtype, [&](auto real) {
     using Real = decltype(real);
-    return Finish<Real>(p, args, GatedTable<Real>(p, args), coefficients, totals, stream);
+    return Finish<Real>(p, args, GatedTable<Real>(p, args), coefficients, totals, queue);
   });
 }
 

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kMostGridHeight = 65535;
 
 Tiling Slice(const Problem& p, uintptr_t alignment) {
-  const int vector = ChooseVector(p, alignment);
+  const int vector = ChooseAnyVector(p, alignment);
   if (!IsPlanar(p)) return SliceRows(p, vector, kTwoPassThreads, vector == 1 ? kWarp : kLineLanes);
   constexpr int kWarps = kTwoPassThreads / kWarp;
   constexpr int kLeastSteps = 16;
@@ -41,42 +41,29 @@ Tiling SplitSample(const Problem& p, uintptr_t alignment, const Device& device, 
                             warps * device.multiprocessors / (p.samples * t.slices), most_parts}));
 }
 
-}  // namespace
-
-Tiling PlanSums(const Problem& p, uintptr_t alignment, const Device& device) {
-  const Tiling t = Slice(p, alignment);
-  return Split(t, std::min(int64_t{2} * device.multiprocessors / t.slices, MostParts(p)));
+int64_t Wave(bool backward, const Device& device) {
+  return int64_t{TwoPassBlocks(backward)} * device.multiprocessors;
 }
 
-Tiling PlanElementwise(const Problem& p, bool backward, uintptr_t alignment, const Device& device) {
+}  // namespace
+
+Tiling PlanSums(const Problem& p, int64_t samples, bool backward, uintptr_t alignment, const Device& device) {
+  const Tiling t = Slice(p, alignment);
+  return Split(t, std::min(Wave(backward, device) / (samples * t.slices), MostParts(p, samples)));
+}
+
+Tiling PlanElementwise(const Problem& p, int64_t samples, bool backward, uintptr_t alignment, const Device& device) {
   const Tiling t = Slice(p, alignment);
   const int64_t wave = int64_t{2} * device.multiprocessors;
-  const int64_t steps = CeilDiv<int64_t>(t.units, t.step) * t.slices;
+  const int64_t steps = CeilDiv<int64_t>(t.units, t.step) * samples * t.slices;
   // Memory likes short blocks, which keep its accesses close together. Each has a start to pay for,
   // and in backward no second block on the multiprocessor to hide it.
   const int64_t blocks = CeilDiv<int64_t>(steps, backward ? 12 : (steps > 16 * wave ? 4 : 8));
-  // Summing a bias' gradient gives each an end to pay for too. Then one each is fastest.
-  const int64_t wanted =
-      SumsBiasGradient(p, backward) ? device.multiprocessors : RoundUp(blocks, wave);
-  return Split(t, std::min(wanted / t.slices, MostWritingParts(p, backward)));
-}
-
-std::optional<Tiling> PlanWholeChannels(const Problem& p, uintptr_t alignment,
-                                        const Device& device) {
-  if (!p.training || HasNeighbours(p) || !IsPlanar(p) || p.dtype == FBN_FLOAT64)
-    return std::nullopt;
-  constexpr int kWarps = kTwoPassThreads / kWarp;
-  constexpr double kLeastBusyShare = 0.85;
-  // Unless a block has only one channel. Its second read then comes from the cache.
-  constexpr int kMostSteps = 16;
-  for (int warps = 1; warps <= kWarps; warps *= 2) {
-    const Tiling t = Split(SlicePlanes(p, ChooseVector(p, alignment), kTwoPassThreads, warps), 1);
-    const auto places = static_cast<double>(RoundUp<int64_t>(t.slices, device.multiprocessors));
-    const bool is_short = warps == kWarps || t.chunk <= kMostSteps * t.step;
-    if (t.parts == 1 && is_short && static_cast<double>(t.slices) >= kLeastBusyShare * places)
-      return t;
-  }
-  return std::nullopt;
+  // After sums, one wave meets what they left in the cache. A bias' gradient gives each block an
+  // end to pay for too.
+  const bool is_one_wave = backward && (p.training || ActivatesInput(p));
+  const int64_t wanted = is_one_wave ? Wave(backward, device) : RoundUp(blocks, wave);
+  return Split(t, std::min(wanted / (samples * t.slices), MostWritingParts(p, backward)));
 }
 
 Tiling PlanPooled(const Problem& p, bool backward, uintptr_t alignment, const Device& device) {

@@ -231,15 +231,16 @@ __launch_bounds__(kPoolingThreads, PoolingBlocks(Input::Tile::kVector)) void Poo
     const RealOf<typename Input::Tile::T>* coefficients, double* partials) {
   const auto tile = images.TileOf<typename Input::Tile>(p, t);
   AwaitEarlierKernels();
-  Input input(p, args.input_bias, t, tile);
-  const auto math = LoadArithmetic(p, args, t, tile, coefficients);
+  const Place place{0, blockIdx.x, static_cast<int>(blockIdx.y)};
+  Input input(p, args.input_bias, t, place, tile);
+  const auto math = LoadArithmetic(p, args, t, place, tile, coefficients);
   if (!Input::kActivates && p.activation == FBN_ACTIVATION_RELU) {
     WriteItems(p, args, images, tile, input, math, Relu());
   } else {
     WriteItems(p, args, images, tile, input, math, Input::After(p));
   }
   if constexpr (kIsBackward<Args>)
-    input.template StoreBiasGradient<kPoolingThreads>(t, tile, partials);
+    input.template StoreBiasGradient<kPoolingThreads>(t, place, tile, partials);
 }
 
 }  // namespace
@@ -247,13 +248,12 @@ __launch_bounds__(kPoolingThreads, PoolingBlocks(Input::Tile::kVector)) void Poo
 template <class T>
 template <class Args>
 cudaError_t TwoPass<T>::Pooled(const Problem& p, const Args& args, const Tiling& tiling,
-                               const void* coefficients, double* partials, bool launches_early,
-                               cudaStream_t stream) {
+                               const void* coefficients, double* partials, const Queue& queue) {
   const Pooling& w = p.pooling;
   const Images images = kIsBackward<Args> ? Images(CellsDown(w), CellsAcross(w))
                                           : Images(w.pooled_height, w.pooled_width);
   const auto run = [&](auto input) {
-    return Launch{Grid(tiling), kPoolingThreads, stream, launches_early}(
+    return Launch{Place::Grid(tiling), kPoolingThreads, queue}(
         PooledKernel<typename decltype(input)::type, Args>, p, args, tiling, images,
         static_cast<const RealOf<T>*>(coefficients), partials);
   };
@@ -264,8 +264,8 @@ cudaError_t TwoPass<T>::Pooled(const Problem& p, const Args& args, const Tiling&
 }
 
 template cudaError_t TwoPass<FBN_TYPE>::Pooled(const Problem&, const ForwardArgs&, const Tiling&,
-                                               const void*, double*, bool, cudaStream_t);
+                                               const void*, double*, const Queue&);
 template cudaError_t TwoPass<FBN_TYPE>::Pooled(const Problem&, const BackwardArgs&, const Tiling&,
-                                               const void*, double*, bool, cudaStream_t);
+                                               const void*, double*, const Queue&);
 
 }  // namespace fbn::cuda

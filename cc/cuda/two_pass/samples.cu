@@ -219,19 +219,19 @@ __global__ __launch_bounds__(kThreads, kBlocks) void GatedKernel(
   });
 }
 
-Launch LaunchOf(const Problem& p, const Tiling& t, bool is_early, cudaStream_t stream) {
+Launch LaunchOf(const Problem& p, const Tiling& t, const Queue& queue) {
   return {dim3(CeilDiv<int64_t>(p.samples * t.parts * t.slices, kWarps)), dim3(kWarp, kWarps),
-          stream, is_early};
+          queue};
 }
 
 }  // namespace
 
 template <class T>
 cudaError_t TwoPass<T>::SumSamples(const Problem& p, const BackwardArgs& args, const Tiling& tiling,
-                                   double* pieces, bool launches_early, cudaStream_t stream) {
-  return WithTile<T, int64_t, true>(tiling, [&](auto tile) {
+                                   double* pieces, const Queue& queue) {
+  return WithTile<T, int64_t, kScalars | kHalfVectors>(tiling, [&](auto tile) {
     using Tile = typename decltype(tile)::type;
-    return LaunchOf(p, tiling, launches_early, stream)(
+    return LaunchOf(p, tiling, queue)(
         args.dy ? SumSamplesKernel<Tile, true> : SumSamplesKernel<Tile, false>, OneSample(p),
         p.samples, args, tiling, SampleSums<RealOf<T>>(p, args, tiling.parts, pieces));
   });
@@ -240,19 +240,19 @@ cudaError_t TwoPass<T>::SumSamples(const Problem& p, const BackwardArgs& args, c
 template <class T>
 template <class Args>
 cudaError_t TwoPass<T>::Gated(const Problem& p, const Args& args, const Tiling& tiling,
-                              const void* coefficients, bool launches_early, cudaStream_t stream) {
-  return WithTile<T, int64_t, true>(tiling, [&](auto tile) {
-    return LaunchOf(p, tiling, launches_early, stream)(
+                              const void* coefficients, const Queue& queue) {
+  return WithTile<T, int64_t, kScalars | kHalfVectors>(tiling, [&](auto tile) {
+    return LaunchOf(p, tiling, queue)(
         GatedKernel<typename decltype(tile)::type, Args>, OneSample(p), p.samples, args, tiling,
         static_cast<const RealOf<T>*>(coefficients));
   });
 }
 
 template cudaError_t TwoPass<FBN_TYPE>::SumSamples(const Problem&, const BackwardArgs&,
-                                                   const Tiling&, double*, bool, cudaStream_t);
+                                                   const Tiling&, double*, const Queue&);
 template cudaError_t TwoPass<FBN_TYPE>::Gated(const Problem&, const ForwardArgs&, const Tiling&,
-                                              const void*, bool, cudaStream_t);
+                                              const void*, const Queue&);
 template cudaError_t TwoPass<FBN_TYPE>::Gated(const Problem&, const BackwardArgs&, const Tiling&,
-                                              const void*, bool, cudaStream_t);
+                                              const void*, const Queue&);
 
 }  // namespace fbn::cuda

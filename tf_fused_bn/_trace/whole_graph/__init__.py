@@ -6,7 +6,7 @@ Each yields edits, and changes no op itself.
 from collections.abc import Callable, Iterator
 
 from tf_fused_bn._trace.edits import Edit
-from tf_fused_bn._trace.whole_graph import frozen, grappler, launches, recomputing
+from tf_fused_bn._trace.whole_graph import frozen, grappler, launches, recomputing, sharing
 from tf_fused_bn._trace.whole_graph.traced import Traced
 
 __all__ = ["STEPS", "Traced"]
@@ -18,4 +18,5 @@ STEPS: tuple[tuple[str, Callable[[Traced], Iterator[Edit]]], ...] = (
     ("memory", recomputing.save_memory),
     ("grappler", grappler.keep_channels_last),
     ("launches", launches.gather),
+    ("sharing", sharing.free_devices),
 )
