@@ -19,7 +19,9 @@ def can_fuse(problem: Problem) -> bool:
     if problem.activation == "none" and not problem.add:
         return True
     ends_in_relu = problem.activation == "relu" and not problem.adds_after
-    return ends_in_relu and problem.training and problem.layout == "nhwc" and problem.channels % 4 == 0
+    return (
+        ends_in_relu and problem.training and problem.layout == "nhwc" and problem.channels % 4 == 0
+    )
 
 
 @functools.cache

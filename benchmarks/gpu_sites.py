@@ -67,22 +67,32 @@ def _time_two_pass(site: Problem) -> list[float]:
     """For a process of its own, since the library reads the setting once."""
     os.environ["FUSED_BN_TWO_PASS"] = "1"
     device = Device("cuda")
-    times = [timing.time_steps(device, timing.filled_steps(device, site, shares)).total for shares in (False, True)]
+    times = [
+        timing.time_steps(device, timing.filled_steps(device, site, shares)).total
+        for shares in (False, True)
+    ]
     device.xp.get_default_memory_pool().free_all_blocks()
     return times
 
 
-def _time_site(site: Problem, device: Device, older: Executor, compiled: dict[Problem, Peer]) -> tuple[Peer, list[float]]:
+def _time_site(
+    site: Problem, device: Device, older: Executor, compiled: dict[Problem, Peer]
+) -> tuple[Peer, list[float]]:
     """The best peer, and our seconds on each path."""
     steps = timing.filled_steps(device, site)
     peers = [compiled[site]] if site in compiled else []
     if cudnn_peer.can_fuse(site):
         calls: list[Any] = [cudnn_peer.CudnnStep(step) for step in steps]
         peers.append((timing.time_steps(device, calls).total, "cuDNN"))
-    return min(peers), [timing.time_steps(device, steps).total, *older.submit(_time_two_pass, site).result()]
+    return min(peers), [
+        timing.time_steps(device, steps).total,
+        *older.submit(_time_two_pass, site).result(),
+    ]
 
 
-def _run(name: str, device: Device, older: Executor, rate: float, compiled: dict[Problem, Peer]) -> None:
+def _run(
+    name: str, device: Device, older: Executor, rate: float, compiled: dict[Problem, Peer]
+) -> None:
     sites = _sites(name)
     timed = {site: _time_site(site, device, older, compiled) for site in sites}
     if _SITES.value:
@@ -96,7 +106,10 @@ def _run(name: str, device: Device, older: Executor, rate: float, compiled: dict
     for i, path in enumerate(_PATHS):
         total = sum(times[i] * site.repeats for site, (_, times) in timed.items())
         least, worst = min((peer[0] / times[i], str(site)) for site, (peer, times) in timed.items())
-        print(f"  {path:10}{total * 1e3:8.3f} ms {best / total:5.2f}x, {least:.2f} at {worst}", flush=True)
+        print(
+            f"  {path:10}{total * 1e3:8.3f} ms {best / total:5.2f}x, {least:.2f} at {worst}",
+            flush=True,
+        )
 
 
 def main(argv: Sequence[str]) -> None:
@@ -107,7 +120,9 @@ def main(argv: Sequence[str]) -> None:
     print(f"{device.description}; {peer.description.partition(';')[0]}; {rate / 1e12:.2f} TB/s")
     names = argv[1:] or list(WORKLOADS)
     sites = dict.fromkeys(site for name in names for site in _sites(name))
-    compiled = _time_compilers([s for s in sites if s.layout == "nchw" or not cudnn_peer.can_fuse(s)])
+    compiled = _time_compilers(
+        [s for s in sites if s.layout == "nchw" or not cudnn_peer.can_fuse(s)]
+    )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as older:
         for name in names:
             _run(name, device, older, rate, compiled)

@@ -84,7 +84,13 @@ def prepare(problem: Problem) -> Callable[[], timing.Timing]:
     tensor = jax.ShapeDtypeStruct(common.tensor_shape(problem), common.DTYPES[problem.dtype])
     vector = jax.ShapeDtypeStruct((problem.channels,), "float32")
     shift = jax.ShapeDtypeStruct((problem.batch, problem.channels), "float32")
-    learning = tensor, tensor if problem.add else None, vector, vector, shift if problem.groups else None
+    learning = (
+        tensor,
+        tensor if problem.add else None,
+        vector,
+        vector,
+        shift if problem.groups else None,
+    )
     copies = timing.copies_to_defeat_cache(problem)
     shapes = [(learning, () if problem.groups else (vector, vector), tensor)] * copies
 

@@ -48,7 +48,7 @@ def jacobian(loss, x, weights):
     with tf.GradientTape() as tape:
         tape.watch(x)
         value = loss(x)
-        values = tf.stack([value, tf.cos(value)])
+        values = tf.stack([value, tf.sqrt(value)])
     return tape.jacobian(values, [x, *weights[:1]])
 
 

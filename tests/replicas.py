@@ -149,7 +149,13 @@ def check_sharing(strategy):
     def add_up(value):
         """As between GPUs. Between the CPUs of one process, a strategy only copies."""
         return tf.raw_ops.CollectiveReduceV2(
-            input=value, group_size=2, group_key=1, instance_key=1, ordering_token=[], merge_op="Add", final_op="Id"
+            input=value,
+            group_size=2,
+            group_key=1,
+            instance_key=1,
+            ordering_token=[],
+            merge_op="Add",
+            final_op="Id",
         )
 
     def step(x, early, reduce=add_up):
@@ -161,7 +167,9 @@ def check_sharing(strategy):
 
     def sharing(function):
         with tf_fused_bn.enable():
-            graph = tf.function(function, autograph=False).get_concrete_function(tf.ones([4, 3])).graph
+            graph = (
+                tf.function(function, autograph=False).get_concrete_function(tf.ones([4, 3])).graph
+            )
         ours = [op for op in graph.get_operations() if op.type.startswith("FusedBatchNorm")]
         return [op.get_attr("shares_device") for op in ours if not op.device.endswith(":1")]
 

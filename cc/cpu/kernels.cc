@@ -10,10 +10,10 @@ namespace fbn::cpu::HWY_NAMESPACE {
 
 template <class T>
 constexpr Kernels KernelsFor(bool many_streams) {
-  constexpr bool kMayBeXeon = HWY_TARGET == HWY_AVX3;  // No other processor reads many streams.
+  constexpr bool kMayReadMany = HWY_TARGET == HWY_AVX3;  // As in targets.cc.
   return {&Element<T>,
-          many_streams ? &AddMoments<T, kMayBeXeon> : &AddMoments<T, false>,
-          many_streams ? &AddGradientSums<T, kMayBeXeon> : &AddGradientSums<T, false>,
+          many_streams ? &AddMoments<T, kMayReadMany> : &AddMoments<T, false>,
+          many_streams ? &AddGradientSums<T, kMayReadMany> : &AddGradientSums<T, false>,
           &Normalize<T>,
           &InputGradient<T>,
           &Pool<T>,

@@ -2,6 +2,7 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <unistd.h>
 #endif
 
 namespace fbn::cpu {
@@ -21,6 +22,8 @@ FBN_DECLARE_TARGET(N_SSE2)
 
 namespace {
 
+constexpr int kWaysForManyStreams = 16;
+
 // Older compilers' __builtin_cpu_supports does not know it.
 bool HasF16c() {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
@@ -37,9 +40,10 @@ std::vector<Target> SupportedTargets() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512cd");
-  const bool is_xeon = avx512 && __builtin_cpu_is("intel");
   std::vector<Target> targets;
-  if (avx512) targets.push_back({"avx512", &N_AVX3::GetKernels, is_xeon});
+  if (avx512)
+    targets.push_back(
+        {"avx512", &N_AVX3::GetKernels, sysconf(_SC_LEVEL2_CACHE_ASSOC) >= kWaysForManyStreams});
   if (avx2) targets.push_back({"avx2", &N_AVX2::GetKernels, false});
   if (sse4) targets.push_back({"sse4", &N_SSE4::GetKernels, false});
   targets.push_back({"sse2", &N_SSE2::GetKernels, false});

@@ -10,8 +10,8 @@ namespace fbn::cpu {
 struct Target {
   std::string_view name;
   KernelsOf kernels;
-  // Whether to read many places in turn. A Xeon's core does that faster than it reads one in order.
-  // That many overflow an EPYC's eight-way caches.
+  // Whether to read many places in turn. A core does that faster than it reads one in order,
+  // unless they overflow the ways of its L2 cache.
   bool many_streams;
 };
 

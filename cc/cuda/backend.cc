@@ -75,8 +75,9 @@ class Call {
     if (!is_empty_) {
       const Tiling tiling = PlanSampleSums(p_, alignment_, device_);
       parts = tiling.parts;
-      FBN_TRY(LaunchTwoPass(
-          [&](auto path) { return path.SumSamples(p_, args_, tiling, workspace_.partials, queue()); }));
+      FBN_TRY(LaunchTwoPass([&](auto path) {
+        return path.SumSamples(p_, args_, tiling, workspace_.partials, queue());
+      }));
     }
     return FromCuda(MergeSamples(p_, args_, parts, workspace_.partials, stream_),
                     "merging the samples' sums");
@@ -85,7 +86,8 @@ class Call {
   Status Whole(bool needs_sums, const double* replica_table, const fbn_blend& blend) {
     const bool may_join = p_.training && !replica_table && !Blends(blend) && !is_empty_;
     FBN_TRY(CurrentDevice(may_join && !p_.shares_device, &device_));
-    if (device_.cooperates && !device_.cooperates_in_graphs) device_.cooperates = !IsCapturing(stream_);
+    if (device_.cooperates && !device_.cooperates_in_graphs)
+      device_.cooperates = !IsCapturing(stream_);
     if (may_join) {
       bool ran = false;
       FBN_TRY(InOneKernel(&ran));
@@ -151,7 +153,8 @@ class Call {
     }
     if (!IsGrouped(p_)) return Finish(args_, {workspace_.partials, rows, p_.channels}, totals);
     if (samples_ > 0) {
-      FBN_TRY(FromCuda(FinishGroups(p_, samples_, args_, rows, workspace_, queue()), "merging groups"));
+      FBN_TRY(
+          FromCuda(FinishGroups(p_, samples_, args_, rows, workspace_, queue()), "merging groups"));
     }
     return SumParametersOfGroups(rows);
   }
@@ -162,7 +165,8 @@ class Call {
     const Tiling tiling = PlanSums(p, samples_, kBackward, alignment_, device_);
     double* const free = workspace_.partials + *rows * 3 * p.channels;
     *rows += tiling.TableRows();
-    return LaunchTwoPass([&](auto path) { return path.Sums(p, samples_, args, tiling, free, queue()); });
+    return LaunchTwoPass(
+        [&](auto path) { return path.Sums(p, samples_, args, tiling, free, queue()); });
   }
 
   Status Finish(const Args& args, const PartialTable<const double>& table, double* totals) const {
@@ -212,8 +216,9 @@ class Call {
     const Tiling tiling = PlanElementwise(p, samples_, kBackward, alignment_, device_);
     *rows = tiling.TableRows();
     FBN_TRY(PrepareMask(tiling));
-    return LaunchTwoPass(
-        [&](auto path) { return path.Elementwise(p, samples_, args, tiling, workspace_, queue()); });
+    return LaunchTwoPass([&](auto path) {
+      return path.Elementwise(p, samples_, args, tiling, workspace_, queue());
+    });
   }
 
   Status PrepareMask(const Tiling& tiling) const {
@@ -221,7 +226,8 @@ class Call {
       if (uint8_t* mask = MaskIn(p_, args_.reserve); mask && !tiling.fills_mask_bytes) {
         const size_t bytes = MaskBytes(p_);
         return FromCuda(samples_ == 1 ? cudaMemsetAsync(mask, 0, bytes, stream_)
-                                      : cudaMemset2DAsync(mask, SampleReserveBytes(p_), 0, bytes, samples_, stream_),
+                                      : cudaMemset2DAsync(mask, SampleReserveBytes(p_), 0, bytes,
+                                                          samples_, stream_),
                         "clearing the mask");
       }
     }

@@ -61,7 +61,8 @@ void GpuPlans() {
   for (const int inner : {1, 49, 3136}) {
     const Problem p = MakeProblem(128, 256, inner, FBN_FLOAT16, FBN_ACTIVATION_RELU, true, true);
     const int count = AllocationsIn([&] {
-      EXPECT(cuda::PlanRing(p, false, 0, device) && cuda::PlanJoined(p, 1, false, 0, device) && cuda::PlanSums(p, 1, false, 0, device).parts > 0 &&
+      EXPECT(cuda::PlanRing(p, false, 0, device) && cuda::PlanJoined(p, 1, false, 0, device) &&
+                 cuda::PlanSums(p, 1, false, 0, device).parts > 0 &&
                  cuda::PlanElementwise(p, 1, true, 0, device).parts > 0,
              inner);
     });

@@ -1,4 +1,5 @@
-// What the two-pass kernels assume of their plans, above all on the GPUs that we have only imitated.
+// What the two-pass kernels assume of their plans, above all on the GPUs that we have only
+// imitated.
 #include <array>
 #include <random>
 
@@ -37,7 +38,8 @@ void ExpectCovers(const Problem& p, int64_t samples, const Tiling& t, const std:
     for (int64_t plane = 0; plane < t.vector; ++plane)
       EXPECT(plane * p.inner % t.vector + p.inner <= int64_t{t.plane_units} * t.vector, where);
   } else {
-    EXPECT(units * (t.layout == Layout::kPlanes ? t.vector : t.folds) == ValuesPerChannel(p), where);
+    EXPECT(units * (t.layout == Layout::kPlanes ? t.vector : t.folds) == ValuesPerChannel(p),
+           where);
   }
 }
 
@@ -69,7 +71,8 @@ void PlansHoldOnEveryDevice() {
   for (int trial = 0; trial < 20000; ++trial) {
     Problem p =
         MakeProblem(any(kOuters), any(kChannels), any(kInners), below(3), below(3), below(2), true);
-    if (const int64_t groups = any(kGroups); groups && p.channels % groups == 0) p.grouping = {groups, 1};
+    if (const int64_t groups = any(kGroups); groups && p.channels % groups == 0)
+      p.grouping = {groups, 1};
     const int64_t samples = IsGrouped(p) ? 1 + below(70) : 1;
     const bool backward = below(2);
     const Device device = any(kDevices);
@@ -87,10 +90,12 @@ void PlansHoldOnEveryDevice() {
 
 // In float32 with channels first, as XLA runs them there.
 void ResNetSitesAreReadOnceOnOlderGpus() {
-  constexpr std::array<std::array<int64_t, 2>, 4> kSites = {{{64, 56}, {512, 28}, {256, 14}, {2048, 7}}};
+  constexpr std::array<std::array<int64_t, 2>, 4> kSites = {
+      {{64, 56}, {512, 28}, {256, 14}, {2048, 7}}};
   for (const Device& device : {kT4, kV100}) {
     for (const auto& [channels, side] : kSites) {
-      const Problem p = MakeProblem(32, channels, side * side, FBN_FLOAT32, FBN_ACTIVATION_RELU, false, true);
+      const Problem p =
+          MakeProblem(32, channels, side * side, FBN_FLOAT32, FBN_ACTIVATION_RELU, false, true);
       const auto plan = cuda::PlanJoined(p, 1, false, 0, device);
       const std::string where = Concat(ToString(p), " on ", device.multiprocessors);
       EXPECT(plan, where);
@@ -99,14 +104,16 @@ void ResNetSitesAreReadOnceOnOlderGpus() {
       const int blocks = std::min(plan->slices_at_once * t.parts, device.multiprocessors);
       const int reread = t.StepsFor(t.chunk) - plan->kept_steps;
       EXPECT(4 * blocks >= 3 * device.multiprocessors, where);
-      EXPECT(blocks * reread * cuda::kTwoPassThreads * cuda::kVectorBytes <= device.l2_bytes, where, " rereads ", reread);
+      EXPECT(blocks * reread * cuda::kTwoPassThreads * cuda::kVectorBytes <= device.l2_bytes, where,
+             " rereads ", reread);
     }
   }
 }
 
 void OddSizesHaveVectors() {
   for (const int dtype : {FBN_FLOAT32, FBN_FLOAT16}) {
-    for (const auto& [channels, inner] : {std::pair{48, 35 * 35}, {192, 17 * 17}, {32, 149 * 149}, {50, 1}, {3, 1}}) {
+    for (const auto& [channels, inner] :
+         {std::pair{48, 35 * 35}, {192, 17 * 17}, {32, 149 * 149}, {50, 1}, {3, 1}}) {
       const Problem p = MakeProblem(32, channels, inner, dtype, FBN_ACTIVATION_RELU, false, true);
       EXPECT(cuda::ChooseAnyVector(p, 0) * ElementBytes(dtype) == cuda::kVectorBytes, ToString(p));
       EXPECT(cuda::ChooseAnyVector(p, 4) == 1, "misaligned: ", ToString(p));
@@ -121,5 +128,6 @@ void OddSizesHaveVectors() {
 
 int main() {
   using namespace fbn::test;
-  return RunAll({TEST(PlansHoldOnEveryDevice), TEST(ResNetSitesAreReadOnceOnOlderGpus), TEST(OddSizesHaveVectors)});
+  return RunAll({TEST(PlansHoldOnEveryDevice), TEST(ResNetSitesAreReadOnceOnOlderGpus),
+                 TEST(OddSizesHaveVectors)});
 }

@@ -51,7 +51,9 @@ def test_two_pass_path(cuda):
     benchbn_check(cuda, ["random", "exact", "dx_over_dy"], FUSED_BN_TWO_PASS="1")
 
 
-@pytest.mark.parametrize("tests", ["test_checks.py::test_large", "test_hard_cases.py", "test_under_load.py"])
+@pytest.mark.parametrize(
+    "tests", ["test_checks.py::test_large", "test_hard_cases.py", "test_under_load.py"]
+)
 def test_as_on_an_older_gpu(cuda, tests):
     """The library reads the setting once, so they need a process of their own."""
     command = [sys.executable, "-m", "pytest", "-x", f"tests/gpu/{tests}", "-k", "not cudnn"]
@@ -107,8 +109,16 @@ def test_the_neighbours(cuda, name):
         *("mb16ic64ih112,relu,pool3_zeros", "mb9ic136ih57iw30,relu,pool2_same"),
         *("mb16ic64ih112,in_relu", "mb9ic136ih58,in_relu,pool2,skip", "mb9ic72ih56,nchw,in_gelu"),
         *("mb2ic32ih400,silu,gate", "mb70ic240ih14,silu,gate", "mb3ic8ih300,nchw,silu,gate"),
-        *("mb12ic128ih128,groups32,silu", "mb9ic320ih64,groups32,add,relu", "mb300ic64ih8,groups64"),
-        *("mb5ic32ih149,nchw,groups8,add,relu", "mb2ic128ih96,groups1,add,gelu", "mb3ic50ih100,groups5"),
+        *(
+            "mb12ic128ih128,groups32,silu",
+            "mb9ic320ih64,groups32,add,relu",
+            "mb300ic64ih8,groups64",
+        ),
+        *(
+            "mb5ic32ih149,nchw,groups8,add,relu",
+            "mb2ic128ih96,groups1,add,gelu",
+            "mb3ic50ih100,groups5",
+        ),
     ],
 )
 def test_large_neighbours(cuda, shape):

@@ -89,7 +89,12 @@ def test_channels_that_share_vectors(cuda, shape, shares_device, layout):
     width = problem.channels // (problem.groups or problem.channels)
     means = 1e6 * (np.arange(problem.channels) // width % 3 - 0.9)
     means[-1] = np.nan
-    given = {"x": rng.normal(size=problem.shape) + means[:, None], "scale": 1, "offset": 0, "shift": 0}
+    given = {
+        "x": rng.normal(size=problem.shape) + means[:, None],
+        "scale": 1,
+        "offset": 0,
+        "shift": 0,
+    }
     given["dy"] = rng.normal(size=problem.shape)
     for name in given.keys() & step.buffers.keys():
         step.buffers[name].write(np.full(step.buffers[name].array.shape, given[name], "float64"))

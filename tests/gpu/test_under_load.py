@@ -42,7 +42,8 @@ def test_streams_beside_a_long_kernel(gpu):
         'extern "C" __global__ void spin() { for (long long t = clock64(); clock64() - t < 100000000;) {} }',
         "spin",
     )
-    steps = [timing.filled_steps(gpu, problems.parse(text))[0] for text in PROBLEMS]
+    taken = [text for text in PROBLEMS if gpu.is_native or "groups" not in text]
+    steps = [timing.filled_steps(gpu, problems.parse(text))[0] for text in taken]
     wanted = [run(step) for step in steps]
     xp.cuda.Device().synchronize()
 

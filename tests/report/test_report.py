@@ -168,7 +168,7 @@ class OwnStep(keras.Model):
 
     def __init__(self):
         super().__init__()
-        self.network, self.count = classifier(), tf.Variable(0, trainable=False)
+        self.network, self.count = classifier(), tf.Variable(0, trainable=False, dtype="int64")
         self.mean = keras.metrics.Mean()
 
     def compile(self, first, second):

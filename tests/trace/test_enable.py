@@ -81,6 +81,7 @@ def test_another_librarys_patch_survives(monkeypatch):
 
 
 def test_enabling_again_after_a_mock_has_put_the_stock_call_back():
+    gc.collect()  # An earlier test's model from `fuse` would keep the hooks.
     owner = norms._stock_base(L.BatchNormalization())
     with mock.patch.object(owner, "call", lambda self, inputs, training=None, mask=None: inputs):
         enable()

@@ -423,26 +423,28 @@ def test_what_stays_stock_is_logged(case, caplog):
 
 
 @pytest.mark.parametrize(
-    "shape, axis, compiles, is_ours",
+    "shape, axis, compiles, is_ours_on",
     [
-        ((None, 6), -1, False, False),
-        ((2, 6, 6, 6), -1, False, True),
-        ((2, 6, 6, 6), -1, True, False),
-        ((2, 12, 12, 6), -1, True, True),
-        ((2, None, None, 6), -1, False, True),
-        ((2, 6, 12, 12), 1, False, False),
-        ((2, 6, 32, 32), 1, True, True),
+        ((None, 6), -1, False, ""),
+        ((2, 6, 6, 6), -1, False, "cpu gpu"),
+        ((2, 6, 6, 6), -1, True, ""),
+        ((2, 12, 12, 6), -1, True, "cpu"),
+        ((2, 16, 16, 6), -1, True, "cpu gpu"),
+        ((2, None, None, 6), -1, False, "cpu gpu"),
+        ((2, 6, 12, 12), 1, False, "gpu"),
+        ((2, 6, 32, 32), 1, True, "cpu gpu"),
     ],
 )
-def test_stock_keeps_what_it_does_faster(shape, axis, compiles, is_ours, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_stock_keeps_what_it_does_faster(shape, axis, compiles, is_ours_on, device, monkeypatch):
     """Unless memory is what the user asks for."""
-    monkeypatch.setattr(Target, "has_gpu", False)
+    monkeypatch.setattr(Target, "has_gpu", device == "gpu")
     norm = built(shape, axis=axis)
     for recompute in (False, True):
         with enable(recompute=recompute):
             function = tf.function(lambda x: norm(x), jit_compile=compiles)
             graph = function.get_concrete_function(tf.TensorSpec(shape)).graph
-        assert bool(fusions(graph)) == (is_ours or recompute)
+        assert bool(fusions(graph)) == (device in is_ours_on or recompute)
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,16 @@ def test_nested_concatenations_are_joined_again_under_xla(compiles, monkeypatch)
     assert ("XlaOptimizationBarrier" in check(function, "relu", compiles=compiles)) == compiles
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_gate_that_is_not_fused_keeps_only_x_under_xla(compiles, monkeypatch):
+    def function(norm, x, z):
+        y = tf.nn.silu(norm(x))
+        return y * tf.sigmoid(tf.reduce_mean(y + z, (1, 2), keepdims=True))
+
+    monkeypatch.setenv("FUSED_BN_SKIP", "gate")
+    assert ("FusedBatchNormExReplay" in check(function, "silu", compiles=compiles)) == compiles
+
+
 def test_second_order_through_joined_concatenations():
     def penalty_gradient():
         @tf.function(jit_compile=True)

@@ -2,22 +2,26 @@
 
 import tensorflow as tf
 
-from tf_fused_bn._ops import arguments, operands, plain, private, replicas, tracing
+from tf_fused_bn._ops import arguments, layout, operands, plain, private, replicas, tracing
 from tf_fused_bn._ops.activations import DEFAULT_NEGATIVE_SLOPE
 from tf_fused_bn._ops.target import Target
 
-# Each channel of each sample costs about as much as 30 of its values, and more with channels first.
-_LEAST_PIXELS = 32
-_LEAST_PIXELS_UNDER_XLA = 128
-_LEAST_PLANE = 1024
+# Each channel of each sample has a fixed cost, which so many pixels make up for: with channels last,
+# and with channels first. By whether there is a GPU, and whether XLA compiles stock's ops.
+_LEAST_PIXELS = {
+    (False, False): (32, 1024),
+    (False, True): (128, 1024),
+    (True, False): (32, 64),
+    (True, True): (256, 1024),
+}
 
 
 def is_faster(x: tf.Tensor, axis: int, target: Target) -> bool:
-    """Than stock's ops, on the CPU."""
+    """Than stock's ops."""
     pixels = target.elements(tf.TensorShape([x.shape[a] for a in plain.image_axes(x, [axis])]))
-    if axis % x.shape.rank != x.shape.rank - 1:
-        return pixels >= _LEAST_PLANE
-    return pixels >= (_LEAST_PIXELS_UNDER_XLA if target.is_xla else _LEAST_PIXELS)
+    last, first = _LEAST_PIXELS[target.has_gpu, target.is_xla]
+    in_memory = layout.axis_in_memory(x, [axis], target) or axis % x.shape.rank
+    return pixels >= (last if in_memory == x.shape.rank - 1 else first)
 
 
 def normalize(

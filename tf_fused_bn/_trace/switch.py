@@ -167,9 +167,7 @@ class _Enabled:
 
 @tf.autograph.experimental.do_not_convert
 def enable(*, recompute: bool = False) -> _Enabled:
-    """From here on, in this process, stock batch norms run our op, fused with their neighbours.
-
-    So do group norms, where TensorFlow has no GPU.
+    """From here on, in this process, batch and group norms run our op, fused with their neighbours.
 
     No model changes. Keras traces its own functions again, and yours stay as they were. Each call
     sets `recompute` anew, and `with enable():` restores the earlier state on leaving. The logger

@@ -20,7 +20,8 @@ struct Launch {
                                          {cudaLaunchAttributeProgrammaticStreamSerialization}};
     attributes[0].val.cooperative = is_cooperative;
     attributes[1].val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, threads, shared_bytes, queue.stream, attributes, 1U + queue.launches_early};
+    const cudaLaunchConfig_t config{grid,         threads,    shared_bytes,
+                                    queue.stream, attributes, 1U + queue.launches_early};
     return cudaLaunchKernelEx(&config, kernel, arguments...);
   }
 

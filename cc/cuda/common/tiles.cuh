@@ -164,7 +164,8 @@ FBN_DEVICE unsigned Owned(const Tile& tile, int item) {
   return kWholeItem<Tile>;
 }
 
-// Channels first, where planes are short and no whole number of vectors. The block takes whole rows.
+// Channels first, where planes are short and no whole number of vectors. The block takes whole
+// rows.
 template <class Element, int kSize, class Int>
 class ShortPlaneTile {
  public:

@@ -48,7 +48,8 @@ int ChooseVector(const Problem& p, uintptr_t alignment) {
 }
 
 int ChooseAnyVector(const Problem& p, uintptr_t alignment) {
-  const bool fits = HasOddVectors(p) ? alignment % kVectorBytes == 0 : ChooseVector(p, alignment) == FullVector(p);
+  const bool fits = HasOddVectors(p) ? alignment % kVectorBytes == 0
+                                     : ChooseVector(p, alignment) == FullVector(p);
   return fits ? FullVector(p) : 1;
 }
 
@@ -130,8 +131,9 @@ int64_t MostParts(const Problem& p, int64_t samples) {
   const int64_t values = ValuesPerChannel(p);
   const int64_t columns = std::max<int64_t>(samples, 1) * p.channels * MostFolds(p);
   const int64_t affordable = kTableBytes / (3 * int64_t{sizeof(double)}) / columns;
-  return std::max({std::min({CeilDiv(values, least_values * MostFolds(p)), int64_t{512}, affordable}),
-                   CeilDiv(values, kMostChunk / 2), int64_t{1}});
+  return std::max(
+      {std::min({CeilDiv(values, least_values * MostFolds(p)), int64_t{512}, affordable}),
+       CeilDiv(values, kMostChunk / 2), int64_t{1}});
 }
 
 int64_t MostTableRows(const Problem& p, int64_t samples) {

@@ -22,11 +22,11 @@ struct Device {
   int multiprocessors = 0;
   int shared_bytes = 0;  // The most that one block can have.
   int l2_bytes = 0;
-  int gigabytes_per_second = 0;  // Of its memory, in theory.
-  bool cooperates = false;  // A launch can be sure that all of its blocks run at once.
-  bool copies_async = false;  // Our code for it has cp.async.
+  int gigabytes_per_second = 0;       // Of its memory, in theory.
+  bool cooperates = false;            // A launch can be sure that all of its blocks run at once.
+  bool copies_async = false;          // Our code for it has cp.async.
   bool cooperates_in_graphs = false;  // Under MPS, a conditional CUDA graph must not hold that.
-  bool launches_early = false;  // A launch may overlap the kernel before.
+  bool launches_early = false;        // A launch may overlap the kernel before.
 };
 
 // Divides numbers below 2^31 by a multiply and a shift.

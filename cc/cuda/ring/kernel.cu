@@ -183,9 +183,8 @@ cudaError_t Ring<T>::Run(const Problem& p, const Args& args, const RingPlan& pla
     const cudaError_t error = cudaFuncSetAttribute(
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.shared_bytes);
     if (error != cudaSuccess) return error;
-    const Launch launch{
-        dim3(plan.groups, plan.tiling.parts),  kRingThreads, queue, true,
-        static_cast<size_t>(plan.shared_bytes)};
+    const Launch launch{dim3(plan.groups, plan.tiling.parts), kRingThreads, queue, true,
+                        static_cast<size_t>(plan.shared_bytes)};
     return launch(kernel, p, args, plan, partials);
   });
 }

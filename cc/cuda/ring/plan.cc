@@ -154,8 +154,9 @@ void ForEachSlicing(const Problem& p, uintptr_t alignment, const Function& funct
 
 std::optional<RingPlan> PlanRing(const Problem& p, bool backward, uintptr_t alignment,
                                  const Device& device) {
-  if (!device.cooperates || !device.copies_async || !p.training || p.dtype == FBN_FLOAT64 || HasNeighbours(p) || IsGrouped(p) ||
-      ValuesPerChannel(p) > kMostChunk || p.channels > kMostChunk || Elements(p) > UINT32_MAX) {
+  if (!device.cooperates || !device.copies_async || !p.training || p.dtype == FBN_FLOAT64 ||
+      HasNeighbours(p) || IsGrouped(p) || ValuesPerChannel(p) > kMostChunk ||
+      p.channels > kMostChunk || Elements(p) > UINT32_MAX) {
     return std::nullopt;
   }
 

@@ -11,7 +11,9 @@ namespace fbn::cuda {
 // What a block works on. Only a group norm has more than one sample.
 struct Place {
   // In a grid of these dimensions.
-  static dim3 Grid(const Tiling& t, int64_t samples = 1) { return dim3(samples * t.slices, t.parts); }
+  static dim3 Grid(const Tiling& t, int64_t samples = 1) {
+    return dim3(samples * t.slices, t.parts);
+  }
 
   static FBN_DEVICE Place OfBlock(const Problem& p, const Tiling& t, unsigned x = blockIdx.x) {
     const unsigned sample = IsGrouped(p) ? x / static_cast<unsigned>(t.slices) : 0;
@@ -25,11 +27,14 @@ struct Place {
 
   // `i` counts within the slice.
   FBN_DEVICE int64_t Column(const Tiling& t, int i) const { return int64_t{slice} * t.width + i; }
-  FBN_DEVICE bool Has(const Tiling& t, int i) const { return i < t.width && Column(t, i) < t.columns; }
+  FBN_DEVICE bool Has(const Tiling& t, int i) const {
+    return i < t.width && Column(t, i) < t.columns;
+  }
   // One that exists.
   FBN_DEVICE int64_t Channel(const Problem& p, const Tiling& t, int i) const {
     const int64_t column = min(Column(t, i), t.columns - 1);
-    return t.folds == 1 ? column : static_cast<unsigned>(column) % static_cast<unsigned>(p.channels);
+    return t.folds == 1 ? column
+                        : static_cast<unsigned>(column) % static_cast<unsigned>(p.channels);
   }
 
   unsigned sample;
@@ -37,7 +42,8 @@ struct Place {
   int part;
 };
 
-// Keeps kBatch items loading, from the start. It asks for the next after each kRun that it has used.
+// Keeps kBatch items loading, from the start. It asks for the next after each kRun that it has
+// used.
 template <int kBatch, int kRun, class Load>
 class ItemQueue {
  public:

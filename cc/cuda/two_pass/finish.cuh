@@ -40,7 +40,8 @@ FBN_DEVICE Partial MergeParts(const Table& table, int64_t channel, int lanes) {
         found[i] = table.Get(part, channel);
     }
     // Only now, so that all these loads overlap.
-    if (!kBackward && first == 0) sums.pivot = lead.count != 0 ? lead.first : PivotOf(table, channel);
+    if (!kBackward && first == 0)
+      sums.pivot = lead.count != 0 ? lead.first : PivotOf(table, channel);
     FBN_UNROLLED(i, kBatch) {
       if (first + i * lanes < table.parts) sums.Add(found[i]);
     }

@@ -12,15 +12,16 @@ struct PlainInput {
   using Item = typename ItemArithmetic<Tile>::Item;
   static constexpr bool kActivates = false;
 
-  FBN_DEVICE PlainInput(const Problem& /*p*/, const void* /*bias*/, const Tiling& /*t*/, const Place& /*place*/,
-                        const Tile& /*tile*/) {}
+  FBN_DEVICE PlainInput(const Problem& /*p*/, const void* /*bias*/, const Tiling& /*t*/,
+                        const Place& /*place*/, const Tile& /*tile*/) {}
 
   static FBN_DEVICE AnyActivation After(const Problem& p) { return {p}; }
   FBN_DEVICE const Item& Value(const Item& x) const { return x; }
-  FBN_DEVICE void PassBack(const Item& /*x*/, typename ItemArithmetic<Tile>::Values& /*dx*/, unsigned /*owned*/ = 0) {}
+  FBN_DEVICE void PassBack(const Item& /*x*/, typename ItemArithmetic<Tile>::Values& /*dx*/,
+                           unsigned /*owned*/ = 0) {}
   template <int kThreads>
-  FBN_DEVICE void StoreBiasGradient(const Tiling& /*t*/, const Place& /*place*/, const Tile& /*tile*/,
-                                    double* /*partials*/) const {}
+  FBN_DEVICE void StoreBiasGradient(const Tiling& /*t*/, const Place& /*place*/,
+                                    const Tile& /*tile*/, double* /*partials*/) const {}
 };
 
 template <class AnyTile>
@@ -32,7 +33,8 @@ class ActivatedInput {
   using Vector = Unpacked<typename Tile::T, Tile::kVector>;
   static constexpr bool kActivates = true;
 
-  FBN_DEVICE ActivatedInput(const Problem& p, const void* bias, const Tiling& t, const Place& place, const Tile& tile)
+  FBN_DEVICE ActivatedInput(const Problem& p, const void* bias, const Tiling& t, const Place& place,
+                            const Tile& tile)
       : p_(p) {
     FBN_UNROLLED(i, Tile::kChannels)
     bias_[i] = LoadOr<typename Math::Real>(bias, place.Channel(p, t, tile.channel() + i), 0);
@@ -46,7 +48,8 @@ class ActivatedInput {
   }
 
   // Turns the gradient of Value(x) into that of x.
-  FBN_DEVICE void PassBack(const Item& x, typename Math::Values& dx, unsigned owned = kWholeItem<Tile>) {
+  FBN_DEVICE void PassBack(const Item& x, typename Math::Values& dx,
+                           unsigned owned = kWholeItem<Tile>) {
     Vector g;
     Math::Unpack(dx, g.values);
     g = With([&](auto activation) { return activation.Gradients(Biased(x), g); });
@@ -58,7 +61,8 @@ class ActivatedInput {
 
   // The block's sums of all that was passed back, as the first term of a Partial.
   template <int kThreads>
-  FBN_DEVICE void StoreBiasGradient(const Tiling& t, const Place& place, const Tile& tile, double* partials) const {
+  FBN_DEVICE void StoreBiasGradient(const Tiling& t, const Place& place, const Tile& tile,
+                                    double* partials) const {
     using Sums = BlockSums<Tile, true, kThreads>;
     __shared__ typename Sums::Shared shared;
     Sums sums(p_, t, tile, shared);

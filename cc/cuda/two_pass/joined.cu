@@ -29,7 +29,13 @@ class Between {
 
   FBN_DEVICE Between(const Problem& p, const Args& args, const JoinedPlan& plan, const Place& place,
                      const Workspace& workspace, Shared& shared)
-      : p_(p), args_(args), plan_(plan), t_(plan.tiling), place_(place), workspace_(workspace), shared_(shared) {}
+      : p_(p),
+        args_(args),
+        plan_(plan),
+        t_(plan.tiling),
+        place_(place),
+        workspace_(workspace),
+        shared_(shared) {}
 
   // Each block merges all of its slice's sums. `wait` returns once they are there.
   template <class Wait>
@@ -42,7 +48,8 @@ class Between {
       const auto table = TableOfSample(workspace_.partials, t_.parts, p_.channels, place_.sample);
       // Whole warps take part or not.
       if (place_.Has(t_, threadIdx.x / kWarp * kWarp / Crew::kSize))
-        sums = MergeParts<kBackward>(table, place_.Channel(p_, t_, min(Crew::Channel(), t_.width - 1)), Crew::kSize);
+        sums = MergeParts<kBackward>(
+            table, place_.Channel(p_, t_, min(Crew::Channel(), t_.width - 1)), Crew::kSize);
     }
     // Few warps go on from here, since float64 is slow on many GPUs.
     const PartialTable<double> own{shared_.own, 1, kMostWidth};
@@ -62,7 +69,9 @@ class Between {
     const int64_t warp = threadIdx.x / kWarp * blocks + blockIdx.y * gridDim.x + blockIdx.x;
     const int64_t warps = kThreads / kWarp * blocks;
     if (IsGrouped(p_)) {
-      const auto groups_before = [&](unsigned slice) { return slice / unsigned(t_.slices) * p_.grouping.groups; };
+      const auto groups_before = [&](unsigned slice) {
+        return slice / unsigned(t_.slices) * p_.grouping.groups;
+      };
       for (int64_t group = groups_before(first) + warp; group < groups_before(end); group += warps)
         FinishGroup<Real>(p_, all, group, t_.TableRows(), workspace_);
       return;
@@ -83,7 +92,8 @@ class Between {
     if (!place_.Has(t_, threadIdx.x)) return;
     const Real* coefficients = workspace_.Coefficients<Real>(place_.sample);
     __builtin_assume(coefficients != nullptr);
-    LoadCoefficients(p_, args_, place_.Channel(p_, t_, threadIdx.x), coefficients, shared_.coefficients, threadIdx.x);
+    LoadCoefficients(p_, args_, place_.Channel(p_, t_, threadIdx.x), coefficients,
+                     shared_.coefficients, threadIdx.x);
   }
 
  private:
@@ -127,7 +137,8 @@ FBN_DEVICE Place PlaceAt(const Problem& p, const JoinedPlan& plan, unsigned slic
 
 // Gives memory work for the time between the passes.
 template <class Tile, class Args>
-FBN_DEVICE void Prefetch(const Problem& p, const Args& all, const JoinedPlan& plan, unsigned slice) {
+FBN_DEVICE void Prefetch(const Problem& p, const Args& all, const JoinedPlan& plan,
+                         unsigned slice) {
   using T = typename Tile::T;
   if (slice >= plan.slices) return;
   const Place place = Place::OfBlock(p, plan.tiling, slice);
@@ -142,13 +153,15 @@ FBN_DEVICE void Prefetch(const Problem& p, const Args& all, const JoinedPlan& pl
 
 template <class Tile, class Args, bool kAdds>
 __global__ __launch_bounds__(kThreads, 1) void JoinedKernel(const Problem p, const Args all,
-                                                            const JoinedPlan plan, const Workspace workspace) {
+                                                            const JoinedPlan plan,
+                                                            const Workspace workspace) {
   using Real = RealOf<typename Tile::T>;
   using Step = Between<Real, Args>;
   extern __shared__ uint4 slots[];
   __shared__ typename Step::Shared shared;
   static_assert(sizeof(shared) + sizeof(SliceCoefficients<Real>) +
-                    sizeof(typename BlockSums<Tile, kIsBackward<Args>, kThreads>::Shared) <= kJoinedScratchBytes);
+                    sizeof(typename BlockSums<Tile, kIsBackward<Args>, kThreads>::Shared) <=
+                kJoinedScratchBytes);
   __builtin_assume(p.training);
   const Tiling& t = plan.tiling;
   const SharedStash<typename ItemArithmetic<Tile>::Item, 1 + kIsBackward<Args>> stash(slots, plan);

@@ -13,15 +13,16 @@ constexpr int kStepBytes = kTwoPassThreads * kVectorBytes;  // Of one tensor.
 // than this have memory so fast that they would run short.
 constexpr int kMostSharedBytes = 195 << 10;
 constexpr int kPrefetchedSteps = 8;
-constexpr int kLeastHintedPart = 4;  // Hints pay if L2 holds one part in this many of what is reread.
+constexpr int kLeastHintedPart =
+    4;  // Hints pay if L2 holds one part in this many of what is reread.
 // Beyond the fewest. It bounds the search, and each round costs an exchange.
 constexpr int kMostExtraRounds = 31;
 
 // The cost model's constants were fitted on an H200, where its choices take at most 2% longer than
 // the fastest, over a network's sites.
 
-constexpr double kL2Share = 0.45;    // Of L2, what can hold data to read again.
-constexpr double kL2ReadCost = 0.2;  // Of a read from memory.
+constexpr double kL2Share = 0.45;         // Of L2, what can hold data to read again.
+constexpr double kL2ReadCost = 0.2;       // Of a read from memory.
 constexpr double kSaturatingShare = 0.9;  // This many of the multiprocessors keep memory busy.
 
 // How much slower memory is where a slice's rows are one cache line, half of one, or less.

@@ -12,13 +12,15 @@ template <class Args>
 inline constexpr int kBlocks = TwoPassBlocks(kIsBackward<Args>);
 
 template <class Input, class Args>
-__global__ __launch_bounds__(kThreads, kBlocks<Args>) void SumsKernel(const Problem p, const Args args,
+__global__ __launch_bounds__(kThreads,
+                             kBlocks<Args>) void SumsKernel(const Problem p, const Args args,
                                                             const Tiling t, double* partials) {
   using Tile = typename Input::Tile;
   const Place place = Place::OfBlock(p, t);
   const Tile tile(p, t, place.slice, place.part);
   AwaitEarlierKernels();
-  const Partial sums = SumPart<Input>(p, place.Of(p, args), t, place, tile, NoStash<typename ItemArithmetic<Tile>::Item>());
+  const Partial sums = SumPart<Input>(p, place.Of(p, args), t, place, tile,
+                                      NoStash<typename ItemArithmetic<Tile>::Item>());
   StorePartial<kThreads>(p, t, place, sums, partials);
 }
 
@@ -34,10 +36,12 @@ __global__ __launch_bounds__(kThreads, kBlocks<Args>) void ElementwiseKernel(
   const Args args = place.Of(p, all);
   AwaitEarlierKernels();
   Input input(p, args.input_bias, t, place, tile);
-  WritePart<kAdds>(p, args, t, place, tile, input, NoStash<typename ItemArithmetic<Tile>::Item>(), blends, [&] {
-    const Real* coefficients = p.training ? workspace.Coefficients<Real>(place.sample) : nullptr;
-    return LoadArithmetic(p, args, t, place, tile, coefficients);
-  });
+  WritePart<kAdds>(p, args, t, place, tile, input, NoStash<typename ItemArithmetic<Tile>::Item>(),
+                   blends, [&] {
+                     const Real* coefficients =
+                         p.training ? workspace.Coefficients<Real>(place.sample) : nullptr;
+                     return LoadArithmetic(p, args, t, place, tile, coefficients);
+                   });
   if constexpr (kIsBackward<Args>)
     input.template StoreBiasGradient<kThreads>(t, place, tile, workspace.partials);
 }
@@ -52,18 +56,20 @@ cudaError_t WithTiledInput(const Problem& p, const Tiling& tiling, const Functio
 
 template <class T>
 template <class Args>
-cudaError_t TwoPass<T>::Sums(const Problem& p, int64_t samples, const Args& args, const Tiling& tiling,
-                             double* partials, const Queue& queue) {
+cudaError_t TwoPass<T>::Sums(const Problem& p, int64_t samples, const Args& args,
+                             const Tiling& tiling, double* partials, const Queue& queue) {
   return WithTiledInput<T>(p, tiling, [&](auto input) {
     using Input = typename decltype(input)::type;
-    return Launch{Place::Grid(tiling, samples), kThreads, queue}(SumsKernel<Input, Args>, p, args, tiling, partials);
+    return Launch{Place::Grid(tiling, samples), kThreads, queue}(SumsKernel<Input, Args>, p, args,
+                                                                 tiling, partials);
   });
 }
 
 template <class T>
 template <class Args>
-cudaError_t TwoPass<T>::Elementwise(const Problem& p, int64_t samples, const Args& args, const Tiling& tiling,
-                                    const Workspace& workspace, const Queue& queue) {
+cudaError_t TwoPass<T>::Elementwise(const Problem& p, int64_t samples, const Args& args,
+                                    const Tiling& tiling, const Workspace& workspace,
+                                    const Queue& queue) {
   return WithTiledInput<T>(p, tiling, [&](auto input) {
     using Input = typename decltype(input)::type;
     const Launch launch{Place::Grid(tiling, samples), kThreads, queue};
@@ -78,11 +84,11 @@ cudaError_t TwoPass<T>::Elementwise(const Problem& p, int64_t samples, const Arg
   });
 }
 
-#define FBN_INSTANTIATE(Args)                                                                     \
-  template cudaError_t TwoPass<FBN_TYPE>::Sums(const Problem&, int64_t, const Args&, const Tiling&,        \
-                                               double*, const Queue&);                            \
-  template cudaError_t TwoPass<FBN_TYPE>::Elementwise(const Problem&, int64_t, const Args&, const Tiling&, \
-                                                      const Workspace&, const Queue&);
+#define FBN_INSTANTIATE(Args)                                                         \
+  template cudaError_t TwoPass<FBN_TYPE>::Sums(const Problem&, int64_t, const Args&,  \
+                                               const Tiling&, double*, const Queue&); \
+  template cudaError_t TwoPass<FBN_TYPE>::Elementwise(                                \
+      const Problem&, int64_t, const Args&, const Tiling&, const Workspace&, const Queue&);
 FBN_INSTANTIATE(ForwardArgs)
 FBN_INSTANTIATE(BackwardArgs)
 

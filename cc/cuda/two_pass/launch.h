@@ -20,8 +20,9 @@ struct TwoPass {
 
   // The gradient of an input's bias goes to the workspace's partials.
   template <class Args>
-  static cudaError_t Elementwise(const Problem& p, int64_t samples, const Args& args, const Tiling& tiling,
-                                 const Workspace& workspace, const Queue& queue);
+  static cudaError_t Elementwise(const Problem& p, int64_t samples, const Args& args,
+                                 const Tiling& tiling, const Workspace& workspace,
+                                 const Queue& queue);
 
   // In the place of Elementwise, for a problem that pools. Inference needs no coefficients.
   template <class Args>

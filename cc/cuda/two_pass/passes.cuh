@@ -35,7 +35,9 @@ struct ReluByMask {};
 // Calls function(the loop). The joined kernel has one for each activation, and runs no other call.
 template <class Input, class Stash, class Args, class Function>
 FBN_DEVICE void WithLoop(const Problem& p, bool is_usual, const Function& function) {
-  const auto usual = [&](auto activation) { function(UsualLoop<decltype(activation)>{activation}); };
+  const auto usual = [&](auto activation) {
+    function(UsualLoop<decltype(activation)>{activation});
+  };
   if constexpr (kIsBackward<Args> && !Input::kActivates && Input::Tile::kVector > 1) {
     if (is_usual && KeepsMask(p)) return usual(ReluByMask());
   }
@@ -78,7 +80,8 @@ class BackwardItems {
     unsigned mask;
   };
 
-  FBN_DEVICE BackwardItems(const Problem& p, const BackwardArgs& args, const Tile& tile, const Stash& stash)
+  FBN_DEVICE BackwardItems(const Problem& p, const BackwardArgs& args, const Tile& tile,
+                           const Stash& stash)
       : p_(p),
         args_(args),
         tile_(tile),
@@ -94,20 +97,23 @@ class BackwardItems {
       if constexpr (kIsAgain) {
         entry.x = stash_.LoadLast(args_.x, index), entry.dy = stash_.LoadLast(args_.dy, index);
       } else {
-        entry.x = stash_.LoadFirst(k, args_.x, index), entry.dy = stash_.LoadFirst(k, args_.dy, index);
+        entry.x = stash_.LoadFirst(k, args_.x, index),
+        entry.dy = stash_.LoadFirst(k, args_.dy, index);
       }
     }
     if (tile_.Has(k) && has_side_) entry.side = Item::Load(args_.side_input, index);
-    if (tile_.Has(k) && mask_) entry.mask = Pack<uint8_t, 1>::Load(mask_, tile_.MaskBit(k) >> 3).words[0];
+    if (tile_.Has(k) && mask_)
+      entry.mask = Pack<uint8_t, 1>::Load(mask_, tile_.MaskBit(k) >> 3).words[0];
     return entry;
   }
 
   template <class Loop, class Input>
-  FBN_DEVICE void ApplySlope(Loop loop, const Input& input, const Math& math, int k, const Entry& entry,
-                             Values& centered, Values& g) const {
+  FBN_DEVICE void ApplySlope(Loop loop, const Input& input, const Math& math, int k,
+                             const Entry& entry, Values& centered, Values& g) const {
     math.Center(input.Value(entry.x), centered);
     const auto by_mask = [&] {
-      Math::GateByMask(Tile::kVector == 8 ? entry.mask : entry.mask >> (tile_.MaskBit(k) & 7), entry.dy, g);
+      Math::GateByMask(Tile::kVector == 8 ? entry.mask : entry.mask >> (tile_.MaskBit(k) & 7),
+                       entry.dy, g);
     };
     if constexpr (std::is_same_v<Loop, UsualLoop<ReluByMask>>) {
       by_mask();
@@ -120,7 +126,8 @@ class BackwardItems {
       math.BeforeActivation(centered, RereadsSideInput(p_), entry.side, g);
       if (GatesByResult(p_, args_)) Math::Unpack(entry.x, g);
       Math::ApplySlope(loop.activation, entry.dy, g);
-      if (DropsPadding(p_)) FBN_UNROLLED(i, Tile::kVector) g[i] = entry.side[i] == kNoTap ? 0 : g[i];
+      if (DropsPadding(p_))
+        FBN_UNROLLED(i, Tile::kVector) g[i] = entry.side[i] == kNoTap ? 0 : g[i];
     }
   }
 
@@ -145,15 +152,17 @@ FBN_DEVICE void AddItem(Sums& sums, const Tile& tile, int k, const Values& u, co
 
 // These two give the block's sums for the channel of this thread's team.
 template <class Input, class Tile, class Stash>
-FBN_DEVICE Partial SumPart(const Problem& p, const ForwardArgs& args, const Tiling& t, const Place& place,
-                           const Tile& tile, const Stash& stash) {
+FBN_DEVICE Partial SumPart(const Problem& p, const ForwardArgs& args, const Tiling& t,
+                           const Place& place, const Tile& tile, const Stash& stash) {
   using Math = ItemArithmetic<Tile>;
   using Item = typename Math::Item;
   using Sums = BlockSums<Tile, false, kTwoPassThreads>;
   __shared__ typename Sums::Shared shared;
   const Input input(p, args.input_bias, t, place, tile);
   Sums sums(p, t, tile, shared);
-  const auto load = [&](int k) { return tile.Has(k) ? stash.LoadFirst(k, args.x, tile.Index(k)) : Item{}; };
+  const auto load = [&](int k) {
+    return tile.Has(k) ? stash.LoadFirst(k, args.x, tile.Index(k)) : Item{};
+  };
   int due = sums.due();
   QueueOf<Stash::kIsJoined ? 8 : 4, Stash, decltype(load)>(StepsIn(t, place.part), load)
       .TakeAll([&](int k, const Item& item) {
@@ -176,8 +185,8 @@ FBN_DEVICE Partial SumPart(const Problem& p, const ForwardArgs& args, const Tili
 }
 
 template <class Input, class Tile, class Stash>
-FBN_DEVICE Partial SumPart(const Problem& p, const BackwardArgs& args, const Tiling& t, const Place& place,
-                           const Tile& tile, const Stash& stash) {
+FBN_DEVICE Partial SumPart(const Problem& p, const BackwardArgs& args, const Tiling& t,
+                           const Place& place, const Tile& tile, const Stash& stash) {
   using Items = BackwardItems<Tile, Stash>;
   using Sums = BlockSums<Tile, true, kTwoPassThreads>;
   __shared__ typename Sums::Shared shared;
@@ -186,7 +195,8 @@ FBN_DEVICE Partial SumPart(const Problem& p, const BackwardArgs& args, const Til
   const Items items(p, args, tile, stash);
   const auto load = [&](int k) { return items.template Load<false>(k); };
   QueueOf<Items::kBatch, Stash, decltype(load)> queue(StepsIn(t, place.part), load);
-  const auto math = LoadArithmetic<Tile, BackwardArgs, RealOf<typename Tile::T>>(p, args, t, place, tile, nullptr);
+  const auto math = LoadArithmetic<Tile, BackwardArgs, RealOf<typename Tile::T>>(p, args, t, place,
+                                                                                 tile, nullptr);
   const bool is_usual = Stash::kIsJoined || IsUsual(p, args);
   do {
     WithLoop<Input, Stash, BackwardArgs>(p, is_usual, [&](auto loop) {
@@ -233,8 +243,8 @@ FBN_DEVICE void WritePart(const Problem& p, const ForwardArgs& args, const Tilin
       const int k = last - n;
       stash.Restore(k, 0, entry.x);
       typename Math::Values y;
-      const unsigned positive =
-          math.Normalize(loop.activation, input.Value(entry.x), kAdds && !adds_after, entry.side, y);
+      const unsigned positive = math.Normalize(loop.activation, input.Value(entry.x),
+                                               kAdds && !adds_after, entry.side, y);
       if (adds_after) FBN_UNROLLED(i, Tile::kVector) y[i] += entry.side[i];
       if (tile.Has(k)) StoreItem<Loop, Stash>(tile, k, y, args.blend, blends, args.y);
       if (!Loop::kIsUsual || std::is_same_v<Loop, UsualLoop<Relu>>) {

@@ -38,8 +38,8 @@ cudaError_t Finish(const Problem& p, const Args& args, const Table& partials, vo
                    double* totals, const Queue& queue) {
   const bool by_warp = partials.parts > 4;
   return LaunchOf(p.channels * (by_warp ? kWarp : 1), queue)(
-      by_warp ? FinishKernel<Real, Args, Table, kWarp> : FinishKernel<Real, Args, Table, 1>, p, args,
-      partials, static_cast<Real*>(coefficients), totals);
+      by_warp ? FinishKernel<Real, Args, Table, kWarp> : FinishKernel<Real, Args, Table, 1>, p,
+      args, partials, static_cast<Real*>(coefficients), totals);
 }
 
 template <class Real, class Args>
@@ -98,16 +98,20 @@ cudaError_t FinishGroups(const Problem& p, int64_t samples, const Args& args, in
   });
 }
 
-#define FBN_INSTANTIATE(Args) \
-  template cudaError_t FinishChannels(const Problem&, const Args&, const PartialTable<const double>&, void*, double*, const Queue&); \
-  template cudaError_t FinishGroups(const Problem&, int64_t, const Args&, int64_t, const Workspace&, const Queue&);
+#define FBN_INSTANTIATE(Args)                                                            \
+  template cudaError_t FinishChannels(const Problem&, const Args&,                       \
+                                      const PartialTable<const double>&, void*, double*, \
+                                      const Queue&);                                     \
+  template cudaError_t FinishGroups(const Problem&, int64_t, const Args&, int64_t,       \
+                                    const Workspace&, const Queue&);
 FBN_INSTANTIATE(ForwardArgs)
 FBN_INSTANTIATE(BackwardArgs)
 
 cudaError_t SumParameters(const Problem& p, int64_t samples, const BackwardArgs& args, int64_t rows,
                           double* partials, const Queue& queue) {
   return WithReal(p.dtype, [&](auto real) {
-    return LaunchOf(p.channels * kWarp, queue)(SumParametersKernel<decltype(real)>, p, samples, args, rows, partials);
+    return LaunchOf(p.channels * kWarp, queue)(SumParametersKernel<decltype(real)>, p, samples,
+                                               args, rows, partials);
   });
 }
 

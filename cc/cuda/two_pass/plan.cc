@@ -47,12 +47,14 @@ int64_t Wave(bool backward, const Device& device) {
 
 }  // namespace
 
-Tiling PlanSums(const Problem& p, int64_t samples, bool backward, uintptr_t alignment, const Device& device) {
+Tiling PlanSums(const Problem& p, int64_t samples, bool backward, uintptr_t alignment,
+                const Device& device) {
   const Tiling t = Slice(p, alignment);
   return Split(t, std::min(Wave(backward, device) / (samples * t.slices), MostParts(p, samples)));
 }
 
-Tiling PlanElementwise(const Problem& p, int64_t samples, bool backward, uintptr_t alignment, const Device& device) {
+Tiling PlanElementwise(const Problem& p, int64_t samples, bool backward, uintptr_t alignment,
+                       const Device& device) {
   const Tiling t = Slice(p, alignment);
   const int64_t wave = int64_t{2} * device.multiprocessors;
   const int64_t steps = CeilDiv<int64_t>(t.units, t.step) * samples * t.slices;

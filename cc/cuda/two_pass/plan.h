@@ -19,8 +19,10 @@ constexpr bool IsUsual(const Problem& p, const BackwardArgs& args) {
 
 // `alignment` is as in tiling.h. The tensors are not empty. For a group norm, `p` is the problem of
 // one of its `samples`.
-Tiling PlanSums(const Problem& p, int64_t samples, bool backward, uintptr_t alignment, const Device& device);
-Tiling PlanElementwise(const Problem& p, int64_t samples, bool backward, uintptr_t alignment, const Device& device);
+Tiling PlanSums(const Problem& p, int64_t samples, bool backward, uintptr_t alignment,
+                const Device& device);
+Tiling PlanElementwise(const Problem& p, int64_t samples, bool backward, uintptr_t alignment,
+                       const Device& device);
 // Its rows are y's in forward, and the cells of cc/core/pooling.h in backward.
 Tiling PlanPooled(const Problem& p, bool backward, uintptr_t alignment, const Device& device);
 // Of one sample, for a warp.

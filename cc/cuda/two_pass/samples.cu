@@ -242,9 +242,9 @@ template <class Args>
 cudaError_t TwoPass<T>::Gated(const Problem& p, const Args& args, const Tiling& tiling,
                               const void* coefficients, const Queue& queue) {
   return WithTile<T, int64_t, kScalars | kHalfVectors>(tiling, [&](auto tile) {
-    return LaunchOf(p, tiling, queue)(
-        GatedKernel<typename decltype(tile)::type, Args>, OneSample(p), p.samples, args, tiling,
-        static_cast<const RealOf<T>*>(coefficients));
+    return LaunchOf(p, tiling, queue)(GatedKernel<typename decltype(tile)::type, Args>,
+                                      OneSample(p), p.samples, args, tiling,
+                                      static_cast<const RealOf<T>*>(coefficients));
   });
 }
 

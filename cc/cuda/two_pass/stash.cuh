@@ -36,7 +36,9 @@ class SharedStash {
   static constexpr bool kIsJoined = true;
 
   FBN_DEVICE SharedStash(void* shared, const JoinedPlan& plan)
-      : slots_(static_cast<Item*>(shared) + threadIdx.x), steps_(plan.kept_steps), streams_(plan.streams) {}
+      : slots_(static_cast<Item*>(shared) + threadIdx.x),
+        steps_(plan.kept_steps),
+        streams_(plan.streams) {}
 
   FBN_DEVICE bool Has(int step) const { return step < steps_; }
   FBN_DEVICE void Keep(int step, int input, const Item& item) const {
@@ -47,9 +49,6 @@ class SharedStash {
   }
 
   FBN_DEVICE Item LoadFirst(int step, const void* tensor, int64_t index) const {
-#ifdef FBN_PLAIN  // KNOB
-    return Item::Load(tensor, index);  // KNOB
-#endif  // KNOB
     if (!Has(step)) return Item::Load(tensor, index);
     uint4 bits;
     asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -71,7 +70,8 @@ class SharedStash {
     return slots_[(step * kInputs + input) * kTwoPassThreads];
   }
   static FBN_DEVICE const uint4* At(const void* tensor, int64_t index) {
-    return reinterpret_cast<const uint4*>(static_cast<const typename Item::Element*>(tensor) + index);
+    return reinterpret_cast<const uint4*>(static_cast<const typename Item::Element*>(tensor) +
+                                          index);
   }
   static FBN_DEVICE Item FromBits(const uint4& bits) {
     Item item;

@@ -20,7 +20,8 @@ struct Workspace {
   // `p` is one sample's.
   Workspace(const Problem& p, int64_t samples, void* base) : channels(p.channels) {
     Arena arena(base);
-    const int64_t rows = MostTableRows(p, samples), of_winners = MostTableRows(WinnersProblem(p), samples);
+    const int64_t rows = MostTableRows(p, samples),
+                  of_winners = MostTableRows(WinnersProblem(p), samples);
     partials = arena.Take<double>(samples * PartialValues(p, rows, of_winners));
     merged = arena.Take<double>(IsGrouped(p) ? samples * 3 * p.channels : 0);
     coefficients = arena.Take<char>(samples * kCoefficients * VectorBytes(p));

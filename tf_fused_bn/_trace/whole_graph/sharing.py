@@ -33,7 +33,9 @@ def free_devices(traced: Traced) -> Iterator[Edit]:
             yield ClearFlag(op, "shares_device")
 
 
-def _ordered_with(ops: list[tf.Operation], bits: dict[tf.Operation, int]) -> dict[tf.Operation, int]:
+def _ordered_with(
+    ops: list[tf.Operation], bits: dict[tf.Operation, int]
+) -> dict[tf.Operation, int]:
     """For each op, the bits of those that it waits for, and of those that wait for it."""
     earlier = ancestors(ops)
     order = list(graphlib.TopologicalSorter(earlier).static_order())
@@ -63,5 +65,11 @@ def _called_graphs(op: tf.Operation) -> Iterator[Any]:
 def _may_share_device(op: tf.Operation, other: tf.Operation) -> bool:
     """A function may run its ops anywhere."""
     own, others = map(tf.DeviceSpec.from_string, (op.device, other.device))
-    is_known = other.type.startswith(_COLLECTIVES) and None not in (own.device_index, others.device_index)
-    return not is_known or (own.device_type, own.device_index) == (others.device_type, others.device_index)
+    is_known = other.type.startswith(_COLLECTIVES) and None not in (
+        own.device_index,
+        others.device_index,
+    )
+    return not is_known or (own.device_type, own.device_index) == (
+        others.device_type,
+        others.device_index,
+    )

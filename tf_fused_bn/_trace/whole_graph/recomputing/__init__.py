@@ -9,6 +9,7 @@ Every repeated op is a pure function of tensors that forward read. The values ar
 rounding, since Grappler and XLA may regroup the arithmetic.
 """
 
+import math
 from collections.abc import Iterator
 
 from tf_fused_bn._ops import tracing
@@ -28,7 +29,7 @@ def save_memory(traced: Traced) -> Iterator[Edit]:
     if memory.batch is None:
         tracing.limit_batch(traced.graph, memory.largest_batch)
     if traced.recomputes or shortfall:
-        plan = recipes.lean_plan(flow, shortfall, is_greedy=traced.recomputes)
+        plan = recipes.lean_plan(flow, math.inf if traced.recomputes else shortfall)
         yield from rewrite.edits(flow, plan, keeps_order=True)
         freed = recipes.freed_per_sample(plan)
         report.log_recomputed(traced.graph.name, len(plan), freed, is_to_fit=bool(shortfall))

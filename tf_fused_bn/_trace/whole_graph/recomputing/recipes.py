@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -23,7 +22,6 @@ _CONVOLUTIONS = ("Conv2D", "Conv3D")
 # Together they keep a recipe within about one block of a network.
 _MOST_OPS = 16
 _MOST_CONVOLUTIONS = 1
-_FORGONE_SHARE = 0.18  # Of the memory that could be freed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,16 +61,19 @@ def as_stock_xla(recipe: Recipe, readers: list[tf.Operation]) -> bool:
     """Only what XLA would not keep for a stock norm either.
 
     It never writes out the concatenations that stock norms read, which in a DenseNet block grow
-    with the square of its depth. And it makes a norm's result again for a max pool's gradient.
+    with the square of its depth. And it makes a norm's result again for the gradient of a max pool,
+    or of a gate that multiplies it.
     """
     kinds = [kind for kind in recipe.types if kind != "Transpose"]
     if all(map(operands.gives_dx, readers)):
         return kinds == ["ConcatV2"] and _is_nested_concatenation(recipe)
     is_pooled = all(op.type in ("MaxPoolGrad", "MaxPool3DGrad") for op in readers)
-    is_norm = kinds in ([names.FORWARD], [names.STEPS]) and "excite" not in operands.steps(
-        recipe.value.op
-    )
-    return is_pooled and is_norm and not recipe.newly_kept
+    if kinds not in ([names.FORWARD], [names.STEPS]) or recipe.newly_kept:
+        return False
+    norm = next(value.op for value, _ in recipe.made.values() if value.op.type == kinds[0])
+    # A batch norm's replay is plain arithmetic to XLA, which merges it into the product.
+    is_gated = all(op.type == "Mul" for op in readers) and "groups" not in operands.steps(norm)
+    return (is_pooled or is_gated) and "excite" not in operands.steps(norm)
 
 
 def _is_nested_concatenation(recipe: Recipe) -> bool:
@@ -186,14 +187,14 @@ def plan(flow: Flow, policy: Policy) -> Plan:
     return planner.plan
 
 
-def lean_plan(flow: Flow, needed: float, is_greedy: bool) -> Plan:
-    """It frees the `needed` bytes for each sample if it can, or if greedy all that is worth it.
+def lean_plan(flow: Flow, needed: float) -> Plan:
+    """It frees the `needed` bytes for each sample, or else all that it can.
 
     The largest values go first, since the smallest would cost as many launches.
     """
     savings = sorted(recipe.freed for recipe in plan(flow, _saves_anything).values())
     totals = itertools.accumulate(savings)
-    forgone = min(sum(savings) - needed, _FORGONE_SHARE * sum(savings) if is_greedy else math.inf)
+    forgone = sum(savings) - needed
     least = next(
         (saving for saving, total in zip(savings, totals, strict=True) if total > forgone), 1
     )
