@@ -98,8 +98,8 @@ typedef struct fbn_problem {
   int32_t reserved;      /* 0 */
   /* Since version 2: */
   int32_t add_after_activation; /* 1: y = activation(...) + side_input, whose gradient is dy. */
-  /* 1: other streams run long kernels, such as an all-reduce. `cuda` then takes its two-pass path,
-   * since its single kernel would wait for the whole GPU. */
+  /* 1: other streams run long kernels, such as an all-reduce. `cuda` then makes no cooperative
+   * launch, which would wait for the whole GPU. */
   int32_t shares_device;
 } fbn_problem;
 #define FBN_PROBLEM_INIT {sizeof(fbn_problem), 1e-3, 1.0, 0.2, 1, 1}

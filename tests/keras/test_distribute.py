@@ -1,13 +1,19 @@
 import json
 import socket
+import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import RUNNERS, assert_close, run_python
+from tests.support import RUNNERS, assert_close, live_ops, run_python
+from tests.traced import X
+from tf_fused_bn import enable
+from tf_fused_bn._keras import keras
 from tf_fused_bn._ops.library import raw_ops
+from tf_fused_bn._ops.operands import gives_y
 
 
 @pytest.mark.parametrize("legacy", ["0", pytest.param("1", marks=pytest.mark.slow)])
@@ -75,3 +81,17 @@ def test_phases(runner):
     )
     assert_close(y[:, 0], np.array([-1.341104, -0.447035, 0.447035, 1.341104]), 1e-6)
     assert_close(dx[:, 0], np.array([0.268542, -0.357521, -0.089514, 0.178492]), 2e-6)
+
+
+def test_horovod_shares_the_device(monkeypatch):
+    """Its all-reduces are in no strategy, and so the graph does not show which run beside us."""
+
+    def sharing():
+        norm = keras.layers.BatchNormalization()
+        with enable():
+            traced = tf.function(lambda x: norm(x, training=True)).get_concrete_function(X)
+        return [op.get_attr("shares_device") for op in live_ops(traced.graph) if gives_y(op)]
+
+    assert sharing() == [False]
+    monkeypatch.setitem(sys.modules, "horovod.tensorflow", types.ModuleType("horovod.tensorflow"))
+    assert sharing() == [True]

@@ -1,6 +1,7 @@
 """Synchronized training on tf.distribute: the phases, around one all-reduce each way."""
 
 import contextvars
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,9 +19,15 @@ def count() -> int:
     return int(context.num_replicas_in_sync) if context else 1
 
 
+def uses_horovod() -> bool:
+    """Each of its processes sees no strategy, and starts all-reduces during backward."""
+    return "horovod.tensorflow" in sys.modules
+
+
 def share_devices() -> bool:
     """Whether all-reduces may run beside our kernels."""
-    return bool(tf.distribute.get_strategy().num_replicas_in_sync > 1) and not RUNS_ALONE.get()
+    has_others = tf.distribute.get_strategy().num_replicas_in_sync > 1
+    return uses_horovod() or has_others and not RUNS_ALONE.get()
 
 
 def require() -> None:

@@ -22,7 +22,7 @@ _COLLECTIVES = ("Nccl", "Collective")
 def free_devices(traced: Traced) -> Iterator[Edit]:
     ours = [op for op in traced.ops(*names.BATCH_NORMS) if op.get_attr("shares_device")]
     # One replica's own function does not show what its caller runs beside it.
-    if not ours or replicas.count() > 1:
+    if not ours or replicas.count() > 1 or replicas.uses_horovod():
         return
     ops = traced.graph.get_operations()
     bits = {op: 1 << i for i, op in enumerate(filter(_communicates, ops))}
