@@ -7,6 +7,7 @@ from tensorflow.python.eager import context
 
 import tf_fused_bn
 from tests.support import RUNNERS, assert_close, fusions, live_ops, nodes, random_inputs
+from tf_fused_bn import _tensorflow
 from tf_fused_bn._keras import keras
 from tf_fused_bn._ops import operands
 from tf_fused_bn._report import stages
@@ -182,6 +183,19 @@ def check_sharing(strategy):
     assert replicated("backward") == [False, False, False, True]
     assert replicated("backward", tf.function(add_up)) == [False, False, False, True]
     assert strategy.run(lambda: all(sharing(lambda x: step(x, "none")))) is True
+
+
+def check_batch_sizes(strategy):
+    """Each of two replicas gets half, whether or not TensorFlow can tell how many that is."""
+    rows = tf.data.Dataset.range(30)
+    hidden = tf.data.Dataset.from_generator(list, output_signature=tf.TensorSpec([None]))
+    _tensorflow.note_batch_size(hidden, 12)
+    for data in (
+        strategy.experimental_distribute_dataset(rows.batch(12)),
+        strategy.experimental_distribute_dataset(hidden),
+        strategy.distribute_datasets_from_function(lambda _: rows.batch(6)),
+    ):
+        assert _tensorflow.batch_size_of(data) == _tensorflow.batch_size_of(iter(data)) == 6
 
 
 def check_export(strategy):

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.dtensor.python import api as dtensor_api
@@ -13,6 +15,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, forwardprop_util, record, tape
 from tensorflow.python.eager.polymorphic_function import function_type_utils, polymorphic_function
@@ -44,11 +47,15 @@ SAVE_GRAPH = f"{_PYTHON}.saved_model.save:_fill_meta_graph_def"
 FREEZE_GRAPH = f"{_PYTHON}.framework.convert_to_constants:export_meta_graph"
 DATASET_FUNCTION = f"{_PYTHON}.data.ops.structured_function:StructuredFunctionWrapper.__init__"
 DATASET_LOOP = f"{_PYTHON}.data.ops.dataset_autograph:_general_purpose_scan"
+DATASET_REDUCE = f"{_PYTHON}.data.ops.dataset_ops:DatasetV2.reduce"
+NEXT_BATCH = f"{_PYTHON}.data.ops.iterator_ops:OwnedIterator._next_internal"
+NEXT_BATCH_IF_ANY = f"{_PYTHON}.data.ops.iterator_ops:OwnedIterator.get_next_as_optional"
 LITERT_FROM_KERAS = "tensorflow.lite.python.lite:TFLiteKerasModelConverterV2.convert"
 LITERT_FROM_FUNCTIONS = "tensorflow.lite.python.lite:TFLiteFrozenGraphConverterV2.convert"
 
 _BARRIER, _OUR_KERNEL = "XlaOptimizationBarrier", "tf_fused_bn"
 _HIDDEN = "_grappler_do_not_remove"
+_NOTED_SIZE = "_tf_fused_bn_batch_size"
 
 
 def never_converted(function: Any) -> Any:
@@ -161,6 +168,31 @@ def run_code_of(function: Any, args: Any, kwargs: Any) -> Any:
     status = ag_ctx.Status.ENABLED if options.autograph else ag_ctx.Status.DISABLED
     with ag_ctx.ControlStatusCtx(status, options.autograph_options):
         return options.python_function(*bound.args, **bound.kwargs)
+
+
+# Datasets
+
+
+def note_batch_size(dataset: tf.data.Dataset, size: int | None) -> None:
+    """For one whose batches are not from `batch`."""
+    vars(dataset)[_NOTED_SIZE] = size
+
+
+def batch_size_of(data: Any, replicas: int = 1) -> int:
+    """The largest that one replica gets from a dataset or an iterator, or 0 if that does not show."""
+    state = vars(data)
+    for name in (_NOTED_SIZE, "_batch_size", "_batch_sizes", "_batch_size_t"):
+        if state.get(name) is not None:
+            size = tf.get_static_value(state[name])
+            return 0 if size is None else int(np.max(size))
+    if isinstance(data, tf.data.Dataset):
+        sources = data._inputs()
+    else:
+        held = ("_dataset", "_datasets", "_cloned_datasets", "_iterators")
+        sources = [source for source in tf.nest.flatten([*map(state.get, held)]) if source is not None]
+        replicas = state["_strategy"].num_replicas_in_sync if "_strategy" in state else replicas
+    size = max((batch_size_of(source, replicas) for source in sources), default=0)
+    return math.ceil(size / replicas) if isinstance(data, distribute._LegacyRebatchDataset) else size
 
 
 # Replicas

@@ -29,6 +29,7 @@ def test_mirrored(legacy):
         replicas.check_all(strategy)
         replicas.check_fit(strategy)
         replicas.check_sharing(strategy)
+        replicas.check_batch_sizes(strategy)
         replicas.check_export(strategy)
         replicas.check_forward_mode(strategy)
     """,

@@ -151,13 +151,86 @@ def test_an_open_batch_size_gets_a_trace_for_what_would_not_fit(trace, freed_wit
     assert_each_close(found, wanted(batch_of(240)), 1e-4)
 
 
-def test_an_iterator_keeps_its_one_trace(freed_with):
-    """It does not show its batch size."""
-    function = gradients_through(model := two_blocks(), model)
-    traced = tf.function(lambda batches: function(next(batches)))
-    batches = iter(tf.data.Dataset.from_tensor_slices(X).batch(4))
-    assert not freed_with(0, lambda: (traced(batches), traced(batches)))
-    assert traced.experimental_get_tracing_count() == 1
+def given_an_iterator(train, dataset):
+    traced, batches = tf.function(lambda batches: train(next(batches))), iter(dataset)
+    return lambda: traced(batches)
+
+
+def holding_an_iterator(train, dataset):
+    batches = iter(dataset)
+    return tf.function(lambda: train(next(batches)))
+
+
+def looping(train, data):
+    for batch in data:
+        train(batch)
+
+
+def given_a_dataset(train, dataset):
+    traced = tf.function(lambda data: looping(train, data))
+    return lambda: traced(dataset)
+
+
+def holding_a_dataset(train, dataset):
+    return tf.function(lambda: looping(train, dataset.take(1)))
+
+
+def looping_over_an_iterator(train, dataset):
+    return tf.function(lambda: looping(train, iter(dataset)))
+
+
+def given_a_distributed_iterator(train, dataset):
+    strategy = tf.distribute.OneDeviceStrategy(tf.config.list_logical_devices()[-1].name)
+    batches = iter(strategy.experimental_distribute_dataset(dataset))
+    traced = tf.function(lambda batches: train(next(batches)))
+    return lambda: traced(batches)
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [
+        given_an_iterator,
+        holding_an_iterator,
+        given_a_dataset,
+        holding_a_dataset,
+        looping_over_an_iterator,
+        given_a_distributed_iterator,
+    ],
+)
+def test_a_dataset_shows_its_batch_size(reading, freed_with):
+    def trainer(size):
+        model, total = two_blocks(), tf.Variable(0.0)
+        gradients = tf.function(gradients_through(model, model))
+        dataset = tf.data.Dataset.from_tensor_slices(batch_of(2 * size)).batch(size)
+        dataset = dataset.map(tf.abs, tf.data.AUTOTUNE).prefetch(1)
+        run = reading(lambda x: total.assign_add(tf.norm(gradients(x)[0])), dataset)
+        return lambda: (run(), total.numpy())[1]
+
+    ours, stock, found = trainer(240), trainer(240), []
+    assert not freed_with(1e6, trainer(4))
+    assert freed_with(1e6, lambda: found.append(ours()))
+    assert not freed_with(1e6, ours)  # It has its trace.
+    assert_close(found[0], stock(), 1e-4)
+
+
+@pytest.mark.parametrize("source", ["arrays", "generator", "dataset"])
+def test_the_fit_of_tf_keras(source, freed_with):
+    import tf_keras
+
+    def fit(size):
+        layers, x = tf_keras.layers, batch_of(2 * size).numpy()[1:]
+        blocks = [(layers.Conv2D(24, 1), layers.BatchNormalization(), layers.ReLU()) for _ in "ab"]
+        model = tf_keras.Sequential([*sum(blocks, ()), layers.Conv2D(x.shape[-1], 1)])
+        model.compile("sgd", "mse")
+        data = {
+            "arrays": {"x": x, "y": x, "batch_size": size},
+            "generator": {"x": ((part, part) for part in (x[:size], x[size:]))},
+            "dataset": {"x": tf.data.Dataset.from_tensor_slices((x, x)).batch(size)},
+        }
+        model.fit(**data[source], verbose=0)
+
+    assert not freed_with(1e6, lambda: fit(4))
+    assert freed_with(1e6, lambda: fit(240))
 
 
 def test_a_large_argument_that_is_not_the_batch(freed_with):

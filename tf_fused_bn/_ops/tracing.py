@@ -64,6 +64,7 @@ class Notes:
         left_stock: The batch and group norms that do not run our op, and why.
         layer_norms: The ids of the layers that are a LayerNormalization.
         largest_batch: The most that fits in memory, if the trace did not know its batch size.
+        batch_in_data: The largest batch of the datasets that it reads, where they show that.
         bytes_in_calls: For each sample, the size of the norms' inputs in the functions that it calls.
         has_backward: Whether a tape has taken a gradient in it.
         is_logged: Whether the log has had its say on this graph.
@@ -77,6 +78,7 @@ class Notes:
     left_stock: dict[str, str] = dataclasses.field(default_factory=dict)
     layer_norms: set[int] = dataclasses.field(default_factory=set)
     largest_batch: float = math.inf
+    batch_in_data: int = 0
     bytes_in_calls: int = 0
     has_backward: bool = False
     is_logged: bool = False

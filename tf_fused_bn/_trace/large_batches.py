@@ -1,7 +1,7 @@
 """A tf.function whose batch size is open gets a further trace for a batch that would not fit.
 
 Its first trace could not plan for a size, and noted up to which one it needs no plan. Smaller batches
-go on using that trace.
+go on using that trace. The size comes from its arguments, or from the datasets that it reads.
 """
 
 import contextvars
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_fused_bn import _tensorflow
 from tf_fused_bn._ops import tracing
 from tf_fused_bn._ops.target import BATCH_SIZE
 from tf_fused_bn._trace import safety
@@ -19,6 +20,12 @@ from tf_fused_bn._trace import safety
 # It sets the further traces apart in each function's cache.
 PLANNED = contextvars.ContextVar[int | None]("planned_batch_size", default=None)
 _STEP = 1.1  # Sizes that lie within this ratio may share a trace.
+_DATA = (
+    tf.data.Dataset,
+    tf.data.Iterator,
+    tf.distribute.DistributedDataset,
+    tf.distribute.DistributedIterator,
+)
 
 
 def find_trace(
@@ -32,10 +39,10 @@ def find_trace(
     largest = tracing.notes(trace.graph).largest_batch
     if largest == math.inf:
         return trace
-    size = None
+    size = 0
     with safety.net(f"Left {trace.graph.name} without a plan for its batch size"):
-        size = _size_above(largest, (args, kwargs), trace.graph)
-    if size:
+        size = _largest_size((args, kwargs), trace.graph, largest)
+    if size and size > largest:
         planned = math.ceil(_STEP ** math.ceil(math.log(size, _STEP)))
         with tracing.setting(PLANNED, planned), tracing.setting(BATCH_SIZE, planned):
             return original(args, kwargs, tracing_options)
@@ -44,16 +51,36 @@ def find_trace(
     return trace
 
 
-def _size_above(largest: float, arguments: Any, graph: Any) -> int | None:
-    """Of the tensors that go where the graph has left the first size open."""
+def read_batches(original: Callable[..., Any], data: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A dataset or an iterator need not be an argument."""
+    if tf.inside_function():
+        with safety.net("Left a function without a plan for its dataset's batch size"):
+            noted = tracing.notes(_tensorflow.function_around(tf.compat.v1.get_default_graph()))
+            noted.batch_in_data = max(noted.batch_in_data, _tensorflow.batch_size_of(data))
+    return original(data, *args, **kwargs)
+
+
+def adapt_data(original: Callable[..., Any], adapter: Any, /) -> Any:
+    """tf_keras makes a dataset of arrays or a generator."""
+    dataset = original(adapter)
+    _tensorflow.note_batch_size(dataset, adapter.representative_batch_size())
+    return dataset
+
+
+def _largest_size(arguments: Any, graph: Any, least: float) -> int:
     values = [
         value.values[0] if isinstance(value, tf.distribute.DistributedValues) else value
         for value in tf.nest.flatten(arguments)
     ]
+    in_data = [_tensorflow.batch_size_of(value) for value in values if isinstance(value, _DATA)]
+    return max([tracing.notes(graph).batch_in_data, *in_data, *_open_sizes(values, graph, least)])
+
+
+def _open_sizes(values: list[Any], graph: Any, least: float) -> list[int]:
+    """Of the tensors that go where the graph has left the first size open."""
     shapes = [tf.TensorShape(v.shape) for v in values if isinstance(v, tf.Tensor | np.ndarray)]
-    large = [shape for shape in shapes if shape.rank and shape[0] and shape[0] > largest]
+    large = [shape for shape in shapes if shape.rank and shape[0] and shape[0] > least]
     if not large:
-        return None
+        return []
     opened = [value.shape for value in graph.inputs if value.shape[:1].num_elements() is None]
-    sizes = [shape[0] for shape in large if any(map(shape.is_compatible_with, opened))]
-    return max(sizes, default=None)
+    return [shape[0] for shape in large if any(map(shape.is_compatible_with, opened))]

@@ -86,7 +86,16 @@ _MODELS = [
     for package in _keras.PACKAGES
 ]
 _MEMORY = [
-    Part("functions with an open batch size", {_tensorflow.FIND_TRACE: large_batches.find_trace}),
+    Part(
+        "functions with an open batch size",
+        {
+            _tensorflow.FIND_TRACE: large_batches.find_trace,
+            _tensorflow.NEXT_BATCH: large_batches.read_batches,
+            _tensorflow.NEXT_BATCH_IF_ANY: large_batches.read_batches,
+            _tensorflow.DATASET_REDUCE: large_batches.read_batches,
+        },
+    ),
+    Part("the memory of tf_keras' `fit`", dict.fromkeys(_keras.ADAPTERS, large_batches.adapt_data)),
     Part(
         "the memory of inner tf.functions",
         {
