@@ -3,18 +3,15 @@
 A PATTERN is a regular expression that picks rows by name. Each row has a process of its own.
 """
 
-import multiprocessing
+import functools
 import os
 import re
 import sys
-import tempfile
-from collections.abc import Sequence
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable, Sequence
 
-import psutil
 from absl import app, flags
 
-from benchmarks import rows
+from benchmarks import rows, turns
 from benchmarks.rounds import Result
 from benchmarks.rows import Row
 
@@ -30,7 +27,7 @@ _JOBS = flags.DEFINE_integer(
 )
 
 
-def _work(row: Row, device: str, variants: list[str], count: int, parent: Connection) -> None:
+def _prepare(row: Row, device: str, variants: list[str], count: int) -> Callable[[], dict[str, Result]]:
     os.environ["TF_USE_LEGACY_KERAS"] = str(int(row.keras == "tf_keras"))
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     os.environ["FUSED_BN_TWO_PASS"] = str(int(row.two_pass))
@@ -44,21 +41,10 @@ def _work(row: Row, device: str, variants: list[str], count: int, parent: Connec
 
     if not tf.config.list_logical_devices(device.upper()):
         sys.exit(f"TensorFlow sees no {device}.")
-    trainings = training.prepare(row, variants)
-    parent.send("ready")
-    parent.recv()
-    parent.send(training.measure(trainings, variants, count))
+    return functools.partial(training.measure, training.prepare(row, variants), variants, count)
 
 
-def _measure_alone(worker: Connection, others: list[psutil.Process]) -> list[str]:
-    for process in others:
-        process.suspend()
-    try:
-        worker.send("go")
-        results = worker.recv()
-    finally:
-        for process in others:
-            process.resume()
+def _lines(results: dict[str, Result]) -> list[str]:
     base = next(iter(results.values()))
     return [f"  {name:24}{_columns(result, base)}" for name, result in results.items()]
 
@@ -76,31 +62,14 @@ def _columns(result: Result, base: Result) -> str:
 
 def run(device: str, chosen: Sequence[Row]) -> bool:
     """Returns whether every row was timed."""
-    spawn, waiting, is_whole = multiprocessing.get_context("spawn"), list(chosen), True
-    running: dict[Connection, tuple[Row, multiprocessing.process.BaseProcess]] = {}
-    while waiting or running:
-        while waiting and len(running) < _JOBS.value:
-            row, (ours, theirs) = waiting.pop(0), spawn.Pipe()
-            variants = _VARIANTS.value or row.variants
-            started = spawn.Process(
-                target=_work, args=(row, device, variants, _ROUNDS.value, theirs)
-            )
-            started.start()
-            theirs.close()
-            running[ours] = row, started
-        worker = next(iter(running.keys() & wait(running)))
-        row, process = running.pop(worker)
-        try:
-            worker.recv()
-            others = [
-                psutil.Process(other.pid) for _, other in running.values() if other.is_alive()
-            ]
-            print(row, *_measure_alone(worker, others), sep="\n", flush=True)
-        except EOFError:
-            print(f"{row}\n  failed", flush=True)
-            is_whole = False
-        process.kill()  # Freeing a large graph takes seconds.
-        process.join()
+    preparations = [
+        functools.partial(_prepare, row, device, _VARIANTS.value or row.variants, _ROUNDS.value)
+        for row in chosen
+    ]
+    is_whole = True
+    for index, results in turns.take(preparations, _JOBS.value):
+        print(chosen[index], *(_lines(results) if results else ["  failed"]), sep="\n", flush=True)
+        is_whole &= bool(results)
     return is_whole
 
 
@@ -116,10 +85,7 @@ def main(argv: Sequence[str]) -> int:
     chosen = list(dict.fromkeys(matches))
     if not chosen:
         raise app.UsageError(f"No row matches {patterns}. They are {' '.join(map(str, table))}")
-    # Tuning takes most of a run. The rows share its results, and skip its checks of cuDNN.
-    with tempfile.TemporaryDirectory() as tuned:
-        tuning = f"--xla_gpu_per_fusion_autotune_cache_dir={tuned} --xla_gpu_autotune_level=2"
-        os.environ["XLA_FLAGS"] = f"{tuning} {os.environ.get('XLA_FLAGS', '')}"
+    with turns.shared_tuning():
         return 0 if run(device, chosen) else 1
 
 

@@ -1,60 +1,114 @@
-"""Which batches train under a cap on GPU memory, with stock, `enable()` and `recompute=True`.
+"""The largest batch that trains under a cap on GPU memory, with stock and with plain `enable()`.
 
-`python -m benchmarks.largest_batch NETWORK --stock=96,112,128 --enable=224,256,288`
-Each batch has a process of its own, and all run at once.
+`python -m benchmarks.largest_batch [NETWORK...] --megabytes=2048,4096,8192`
+It then times both steps at stock's largest batch. Each try has a process of its own, since TensorFlow
+is not sound after running out of memory.
 """
 
 import dataclasses
+import functools
+import math
 import multiprocessing
 import os
 import subprocess
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
 
 from absl import app, flags
 
-from benchmarks import rows
+from benchmarks import rounds, rows, turns
 
-_CAP = flags.DEFINE_integer("megabytes", 4096, "All that TensorFlow may take of the GPU.", 1)
-_BATCHES = {
-    name: flags.DEFINE_list(name, [], f"The batch sizes to try with {name}.")
-    for name in ("stock", "enable", "recompute")
-}
+_CAPS = flags.DEFINE_list("megabytes", "2048,4096,8192", "What TensorFlow may take of the GPU.")
+_JOBS = flags.DEFINE_integer("jobs", 1, "Processes at once. The GPU must hold all their caps.", 1)
+
+# Where the search starts: about the megabytes that stock needs for each image.
+_NETWORKS = {"ResNet50": 41, "MobileNetV2": 27, "EfficientNetB0": 45, "DenseNet121": 48, "unet": 169}
+_VARIANTS = ("stock", "enable")
+_FIRST_STEP, _PRECISION = 1.15, 1.05
 
 
-def _trains(row: rows.Row, variant: str, megabytes: int) -> bool:
+@dataclasses.dataclass(frozen=True)
+class Case:
+    row: rows.Row
+    megabytes: int
+
+    def __str__(self) -> str:
+        return f"{self.row.network} in {self.megabytes} MB"
+
+
+def largest(trains: Callable[[int], bool], guess: int) -> int:
+    """It trains, and one that is at most 5% larger, or the next, does not. It is 0 if none trains."""
+    low, high, step = 0, math.inf, _FIRST_STEP
+    batch = max(guess, 1)
+    while high > max(low * _PRECISION, low + 1):
+        low, high = (batch, high) if trains(batch) else (low, batch)
+        if high == math.inf:
+            batch = math.ceil(low * step)
+        else:
+            batch = int((low + high) / 2) if low else max(int(high / step), 1)
+        step *= _FIRST_STEP
+    return low
+
+
+def _training(case: Case, variant: str, batch: int) -> Any:
     os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_FORCE_GPU_ALLOW_GROWTH": "false"}
     # XLA goes by the card's memory, and is told of the cap as a share of that.
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    share = max(100 * megabytes // int(subprocess.check_output(query)), 1)
-    flag = f"--xla_gpu_memory_limit_slop_factor={share}"
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
+    share = max(round(100 * case.megabytes / int(subprocess.check_output(query))), 1)
+    os.environ["XLA_FLAGS"] += f" --xla_gpu_memory_limit_slop_factor={share}"
     import tensorflow as tf
 
-    cap = tf.config.LogicalDeviceConfiguration(megabytes)
+    cap = tf.config.LogicalDeviceConfiguration(case.megabytes)
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], [cap])
     from benchmarks import training
 
     try:
-        training.Training(row, variant)
+        return training.Training(dataclasses.replace(case.row, batch=batch), variant)
     except tf.errors.ResourceExhaustedError:
-        return False
-    return True
+        return None
+
+
+def _fits(case: Case, variant: str, batch: int) -> bool:
+    return _training(case, variant, batch) is not None
+
+
+def _trains(case: Case, variant: str, batch: int) -> bool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            outcome = "trains" if pool.submit(_fits, case, variant, batch).result() else "runs out"
+        except BrokenProcessPool:
+            outcome = "aborts"
+    print(f"  {case}, {variant}, batch {batch}: {outcome}", flush=True)
+    return outcome == "trains"
+
+
+def _search(case: Case) -> tuple[int, int]:
+    guess = case.megabytes // _NETWORKS[case.row.network]
+    stock = largest(functools.partial(_trains, case, "stock"), guess)
+    return stock, largest(functools.partial(_trains, case, "enable"), math.ceil(1.3 * stock))
+
+
+def _prepare(case: Case, variant: str, batch: int) -> Callable[[], rounds.Time]:
+    timer = functools.partial(_training(case, variant, batch).steps, variant)
+    return lambda: rounds.measure({variant: timer}, seconds=0.3)[variant]
 
 
 def main(argv: Sequence[str]) -> None:
+    if not _NETWORKS.keys() >= set(argv[1:]):
+        raise app.UsageError(f"Got {argv[1:]}: name any of {', '.join(_NETWORKS)}.")
     known = {row.network: row for row in reversed(rows.GPU)}
-    if len(argv) != 2 or argv[1] not in known:
-        raise app.UsageError(f"Got {argv[1:]}: name one of {', '.join(known)}.")
-    tries = [(name, int(batch)) for name, flag in _BATCHES.items() for batch in flag.value]
-    with ProcessPoolExecutor(len(tries), multiprocessing.get_context("spawn")) as pool:
-        results = [
-            pool.submit(_trains, dataclasses.replace(known[argv[1]], batch=batch), name, _CAP.value)
-            for name, batch in tries
-        ]
-        for (name, batch), result in zip(tries, results, strict=True):
-            outcome = "trains" if result.result() else "runs out of memory"
-            print(f"{argv[1]} in {_CAP.value} MB, {name}, batch {batch}: {outcome}", flush=True)
+    cases = [Case(known[name], int(cap)) for name in argv[1:] or _NETWORKS for cap in _CAPS.value]
+    with turns.shared_tuning():
+        with ThreadPoolExecutor(_JOBS.value) as pool:
+            batches = dict(zip(cases, pool.map(_search, cases), strict=True))
+        timed = [(case, variant) for case in cases for variant in _VARIANTS]
+        preparations = [functools.partial(_prepare, c, v, batches[c][0]) for c, v in timed]
+        times = {timed[index]: time for index, time in turns.take(preparations, _JOBS.value)}
+    for case, (stock, ours) in batches.items():
+        steps = ", ".join(f"{variant} {times[case, variant] or 'failed'}" for variant in _VARIANTS)
+        print(f"{case}: stock's largest is {stock}, and ours {ours}. At {stock}: {steps}")
 
 
 if __name__ == "__main__":

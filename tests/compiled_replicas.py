@@ -93,7 +93,8 @@ def check_like_stock(strategy, names=("AdamW and global_clipnorm", "loss scaling
             model = compiled(strategy, OPTIMIZERS[name], True)
             assert_same(results(strategy, model, batches()), wanted, name)
             graphs = programs(strategy, model)
-        assert sorted(map(fusions, graphs)) == [[]] * local + [["relu"]] * local
+        updates = local * (strategy.num_replicas_in_sync > 1)
+        assert sorted(map(fusions, graphs)) == [[]] * updates + [["relu"]] * local
         ours = [op for g in graphs for op in live_ops(g) if op.type.startswith("FusedBatchNormEx")]
         assert not any(op.get_attr("shares_device") for op in ours)
         assert_in_step(strategy, model)

@@ -4,8 +4,10 @@ import json
 import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from benchmarks import training
+from benchmarks import largest_batch, training
 from benchmarks.rows import Row
 from tests.support import ROOT, numbers_after, run_module, run_python, unless_brief
 
@@ -82,3 +84,10 @@ def test_the_benchmark_refuses_to_skip_what_a_network_lacks():
     row = Row("activation_first", compiles=False, policy="float32", batch=2, side=8)
     with pytest.raises(ValueError, match="enable-gate has the ops of enable"):
         training.prepare(row, ["enable", "enable-pool", "enable-gate"])
+
+
+@given(limit=st.integers(0, 2000), guess=st.integers(0, 500))
+def test_the_search_for_the_largest_batch(limit, guess):
+    tried = []
+    found = largest_batch.largest(lambda batch: tried.append(batch) or batch <= limit, guess)
+    assert limit / 1.05 <= found <= limit and len(set(tried)) == len(tried) < 20

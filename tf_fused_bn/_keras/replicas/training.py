@@ -2,7 +2,8 @@
 
 Keras' optimizers clip each replica's gradients, and then add them up. The first program ends there.
 The second is the optimizer's own code on this replica's variables, traced as if it were alone. Loss
-scaling so sees the sum, and every replica skips a step in which any one overflows.
+scaling so sees the sum, and every replica skips a step in which any one overflows. A lone replica has
+nothing to add up, so it runs both as one program.
 """
 
 import collections
@@ -40,20 +41,31 @@ def trace(step: Callable[[Any], Any], model: Any, data: Any) -> Callable[[Any], 
         raise NotCompilable("it has a synchronized batch norm")
     optimizer, weights = model.optimizer, list[Any]()
 
-    def up_to_gradients(data: Any) -> tuple[Any, Pieces]:
+    def up_to_gradients(data: Any) -> tuple[Any, list[tf.Tensor]]:
         pairs: list[tuple[Any, Any]] = []
         with _swapped(optimizer, "apply_gradients", pairs.extend):
             logs = step(data)
         gradients, weights[:] = _dense(optimizer, pairs)
-        return logs, _joined(_clipped(optimizer, gradients))
+        return logs, _clipped(optimizer, gradients)
 
-    def update(pieces: Pieces) -> None:
+    def update(gradients: list[tf.Tensor]) -> None:
         with _alone(optimizer, weights):
-            optimizer.apply(_split(pieces, weights), weights)
+            optimizer.apply(gradients, weights)
 
-    first = programs.trace(up_to_gradients, data)
+    def whole(data: Any) -> Any:
+        logs, gradients = up_to_gradients(data)
+        update(gradients)
+        return logs
+
+    def up_to_pieces(data: Any) -> tuple[Any, Pieces]:
+        logs, gradients = up_to_gradients(data)
+        return logs, _joined(gradients)
+
+    if replicas.count() == 1:
+        return programs.trace(whole, data)
+    first = programs.trace(up_to_pieces, data)
     specs = {name: tf.TensorSpec.from_tensor(v) for name, v in first.structured_outputs[1].items()}
-    second = programs.trace(update, specs)
+    second = programs.trace(lambda pieces: update(_split(pieces, weights)), specs)
     own = {id(_tensorflow.own_copy(variable.value)) for variable in _variables(optimizer, weights)}
     if others := [variable.name for variable in second.variables if id(variable) not in own]:
         raise NotCompilable(f"its optimizer uses {others[0]}, which is not a variable of Keras")
