@@ -213,18 +213,18 @@ def test_a_dataset_shows_its_batch_size(reading, freed_with):
     assert_close(found[0], stock(), 1e-4)
 
 
-@pytest.mark.parametrize("source", ["arrays", "generator", "dataset"])
+@pytest.mark.parametrize("source", ["arrays", "dataset"])
 def test_the_fit_of_tf_keras(source, freed_with):
     import tf_keras
 
     def fit(size):
         layers, x = tf_keras.layers, batch_of(2 * size).numpy()[1:]
         blocks = [(layers.Conv2D(24, 1), layers.BatchNormalization(), layers.ReLU()) for _ in "ab"]
-        model = tf_keras.Sequential([*sum(blocks, ()), layers.Conv2D(x.shape[-1], 1)])
+        first, last = tf_keras.Input(x.shape[1:]), layers.Conv2D(x.shape[-1], 1)
+        model = tf_keras.Sequential([first, *sum(blocks, ()), last])
         model.compile("sgd", "mse")
         data = {
             "arrays": {"x": x, "y": x, "batch_size": size},
-            "generator": {"x": ((part, part) for part in (x[:size], x[size:]))},
             "dataset": {"x": tf.data.Dataset.from_tensor_slices((x, x)).batch(size)},
         }
         model.fit(**data[source], verbose=0)

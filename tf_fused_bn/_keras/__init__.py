@@ -59,8 +59,5 @@ def is_export_archive(saved: Any) -> bool:
 
 # Where a graph leaves for OpenVINO, which reads it without saving or freezing it.
 OPENVINO_FUNCTION = "keras.src.export.openvino:get_concrete_fn"
-# Where tf_keras makes a dataset that does not show its batch size.
-ADAPTERS = [
-    f"tf_keras.src.engine.data_adapter:{kind}DataAdapter.get_dataset"
-    for kind in ("TensorLike", "Generator")
-]
+# Where tf_keras makes a dataset of arrays, which does not show its batch size.
+ARRAY_ADAPTER = "tf_keras.src.engine.data_adapter:TensorLikeDataAdapter.get_dataset"

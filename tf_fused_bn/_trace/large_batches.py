@@ -60,8 +60,7 @@ def read_batches(original: Callable[..., Any], data: Any, /, *args: Any, **kwarg
     return original(data, *args, **kwargs)
 
 
-def adapt_data(original: Callable[..., Any], adapter: Any, /) -> Any:
-    """tf_keras makes a dataset of arrays or a generator."""
+def adapt_arrays(original: Callable[..., Any], adapter: Any, /) -> Any:
     dataset = original(adapter)
     _tensorflow.note_batch_size(dataset, adapter.representative_batch_size())
     return dataset

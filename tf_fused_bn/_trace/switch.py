@@ -95,7 +95,7 @@ _MEMORY = [
             _tensorflow.DATASET_REDUCE: large_batches.read_batches,
         },
     ),
-    Part("the memory of tf_keras' `fit`", dict.fromkeys(_keras.ADAPTERS, large_batches.adapt_data)),
+    Part("the memory of tf_keras' `fit`", {_keras.ARRAY_ADAPTER: large_batches.adapt_arrays}),
     Part(
         "the memory of inner tf.functions",
         {
