@@ -1,6 +1,7 @@
 """Times several variants in rounds, in rotating order, so that a drifting machine treats all alike."""
 
 import dataclasses
+import gc
 import math
 import statistics
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class Result:
 
 def measure(timers: dict[str, Timer], rounds: int = 3, seconds: float = 1) -> dict[str, Time]:
     """Each variant runs for at least `seconds` in each round."""
+    gc.freeze()  # Or a collection would walk every variant's graphs, in the time of one.
     counts = {name: math.ceil(1.1 * seconds / timer(5)) for name, timer in timers.items()}
     names, found = list(timers), {name: list[float]() for name in timers}
     for _ in range(rounds):
