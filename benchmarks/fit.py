@@ -27,7 +27,9 @@ _JOBS = flags.DEFINE_integer(
 )
 
 
-def _prepare(row: Row, device: str, variants: list[str], count: int) -> Callable[[], dict[str, Result]]:
+def _prepare(
+    row: Row, device: str, variants: list[str], count: int
+) -> Callable[[], dict[str, Result]]:
     os.environ["TF_USE_LEGACY_KERAS"] = str(int(row.keras == "tf_keras"))
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     os.environ["FUSED_BN_TWO_PASS"] = str(int(row.two_pass))

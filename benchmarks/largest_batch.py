@@ -24,7 +24,13 @@ _CAPS = flags.DEFINE_list("megabytes", "2048,4096,8192", "What TensorFlow may ta
 _JOBS = flags.DEFINE_integer("jobs", 1, "Processes at once. The GPU must hold all their caps.", 1)
 
 # Where the search starts: about the megabytes that stock needs for each image.
-_NETWORKS = {"ResNet50": 41, "MobileNetV2": 27, "EfficientNetB0": 45, "DenseNet121": 48, "unet": 169}
+_NETWORKS = {
+    "ResNet50": 41,
+    "MobileNetV2": 27,
+    "EfficientNetB0": 45,
+    "DenseNet121": 48,
+    "unet": 169,
+}
 _VARIANTS = ("stock", "enable")
 _FIRST_STEP, _PRECISION = 1.15, 1.05
 

@@ -189,10 +189,14 @@ def batch_size_of(data: Any, replicas: int = 1) -> int:
         sources = data._inputs()
     else:
         held = ("_dataset", "_datasets", "_cloned_datasets", "_iterators")
-        sources = [source for source in tf.nest.flatten([*map(state.get, held)]) if source is not None]
+        sources = [
+            source for source in tf.nest.flatten([*map(state.get, held)]) if source is not None
+        ]
         replicas = state["_strategy"].num_replicas_in_sync if "_strategy" in state else replicas
     size = max((batch_size_of(source, replicas) for source in sources), default=0)
-    return math.ceil(size / replicas) if isinstance(data, distribute._LegacyRebatchDataset) else size
+    return (
+        math.ceil(size / replicas) if isinstance(data, distribute._LegacyRebatchDataset) else size
+    )
 
 
 # Replicas
