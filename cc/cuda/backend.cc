@@ -109,7 +109,8 @@ class Call {
     if (const auto plan = PlanRing(p_, kBackward, alignment_, device_))
       return LaunchWhole<Ring>(*plan, workspace_.partials, ran);
     const auto plan = PlanJoined(p_, samples_, kBackward, alignment_, device_);
-    if (plan) FBN_TRY(LaunchWhole<Joined>(*plan, workspace_, ran));
+    if (!plan) return {};
+    FBN_TRY(LaunchWhole<Joined>(*plan, workspace_, ran));
     return *ran ? SumParametersOfGroups(plan->tiling.TableRows()) : Status();
   }
 

@@ -215,7 +215,7 @@ def test_a_dataset_shows_its_batch_size(reading, freed_with):
 
 @pytest.mark.parametrize("source", ["arrays", "dataset"])
 def test_the_fit_of_tf_keras(source, freed_with):
-    import tf_keras
+    tf_keras = pytest.importorskip("tf_keras")
 
     def fit(size):
         layers, x = tf_keras.layers, batch_of(2 * size).numpy()[1:]

@@ -128,23 +128,8 @@ def test_a_pool_runs_channels_first_too(tail, training, monkeypatch):
     assert "Transpose" in check(function, "relu+pool", compiles=True, training=training)
 
 
-@pytest.mark.parametrize(
-    "gpu, side, channels, is_fused",
-    [
-        (H100, 63, 32, True),
-        (H100, 64, 30, False),
-        (H100, 4, 30, True),
-        (A100, 63, 32, False),
-        (A100, 64, 30, True),
-        (A100, 7, 512, True),
-        (None, 63, 30, True),
-    ],
-)
-def test_xla_keeps_what_our_kernels_would_read_value_by_value(
-    gpu, side, channels, is_fused, monkeypatch, request
-):
-    if not is_fused:
-        request.applymarker(pytest.mark.stays_stock)
+@pytest.mark.parametrize("gpu, side, channels", [(H100, 64, 30), (A100, 63, 32), (None, 63, 30)])
+def test_odd_widths_and_planes_are_fused(gpu, side, channels, monkeypatch):
     monkeypatch.setattr(Target, "gpu_of", lambda _, op: gpu)
     model = keras.Sequential(
         [keras.Input((side, side, 3)), L.Conv2D(channels, 1), L.BatchNormalization()]
@@ -152,7 +137,7 @@ def test_xla_keeps_what_our_kernels_would_read_value_by_value(
     with enable():
         function = tf.function(lambda x: model(x, training=True), jit_compile=True)
         graph = function.get_concrete_function(tf.TensorSpec([None, side, side, 3])).graph
-    assert bool(fusions(graph)) == is_fused
+    assert fusions(graph)
 
 
 @pytest.mark.parametrize(

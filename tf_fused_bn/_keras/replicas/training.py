@@ -33,7 +33,7 @@ def _swapped(thing: Any, name: str, value: Any) -> Iterator[None]:
         state.pop(name) if earlier is None else state.update({name: earlier})
 
 
-def trace(step: Callable[[Any], Any], model: Any, data: Any) -> Callable[[Any], Any]:
+def trace(step: Callable[[Any], Any], model: Any, data: Any) -> Any:
     if any(
         getattr(layer, "synchronized", False) and layer.trainable
         for layer in graph.descendants(model)
