@@ -220,8 +220,7 @@ def test_the_fit_of_tf_keras(source, freed_with):
     def fit(size):
         layers, x = tf_keras.layers, batch_of(2 * size).numpy()[1:]
         blocks = [(layers.Conv2D(24, 1), layers.BatchNormalization(), layers.ReLU()) for _ in "ab"]
-        first, last = tf_keras.Input(x.shape[1:]), layers.Conv2D(x.shape[-1], 1)
-        model = tf_keras.Sequential([first, *sum(blocks, ()), last])
+        model = tf_keras.Sequential([*sum(blocks, ()), layers.Conv2D(x.shape[-1], 1)])
         model.compile("sgd", "mse")
         data = {
             "arrays": {"x": x, "y": x, "batch_size": size},

@@ -128,7 +128,18 @@ def test_a_pool_runs_channels_first_too(tail, training, monkeypatch):
     assert "Transpose" in check(function, "relu+pool", compiles=True, training=training)
 
 
-@pytest.mark.parametrize("gpu, side, channels", [(H100, 64, 30), (A100, 63, 32), (None, 63, 30)])
+@pytest.mark.parametrize(
+    "gpu, side, channels",
+    [
+        (H100, 63, 32),
+        (H100, 64, 30),
+        (H100, 4, 30),
+        (A100, 63, 32),
+        (A100, 64, 30),
+        (A100, 7, 512),
+        (None, 63, 30),
+    ],
+)
 def test_odd_widths_and_planes_are_fused(gpu, side, channels, monkeypatch):
     monkeypatch.setattr(Target, "gpu_of", lambda _, op: gpu)
     model = keras.Sequential(

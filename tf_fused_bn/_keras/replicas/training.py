@@ -33,7 +33,7 @@ def _swapped(thing: Any, name: str, value: Any) -> Iterator[None]:
         state.pop(name) if earlier is None else state.update({name: earlier})
 
 
-def trace(step: Callable[[Any], Any], model: Any, data: Any) -> Any:
+def trace(step: Callable[[Any], Any], model: Any, data: Any) -> Callable[[Any], Any]:
     if any(
         getattr(layer, "synchronized", False) and layer.trainable
         for layer in graph.descendants(model)
@@ -62,7 +62,8 @@ def trace(step: Callable[[Any], Any], model: Any, data: Any) -> Any:
         return logs, _joined(gradients)
 
     if replicas.count() == 1:
-        return programs.trace(whole, data)
+        program: Callable[[Any], Any] = programs.trace(whole, data)
+        return program
     first = programs.trace(up_to_pieces, data)
     specs = {name: tf.TensorSpec.from_tensor(v) for name, v in first.structured_outputs[1].items()}
     second = programs.trace(lambda pieces: update(_split(pieces, weights)), specs)
