@@ -2,7 +2,8 @@
 
 `python -m benchmarks.largest_batch [NETWORK...] --megabytes=2048,4096,8192`
 It then times both steps at stock's largest batch. Each try has a process of its own, since TensorFlow
-is not sound after running out of memory.
+is not sound after running out of memory. Under a cap, XLA's tuning can take minutes for each try, and
+XLA_FLAGS=--xla_gpu_autotune_level=0 leaves it out.
 """
 
 import dataclasses
@@ -23,16 +24,16 @@ from benchmarks import rounds, rows, turns
 _CAPS = flags.DEFINE_list("megabytes", "2048,4096,8192", "What TensorFlow may take of the GPU.")
 _JOBS = flags.DEFINE_integer("jobs", 1, "Processes at once. The GPU must hold all their caps.", 1)
 
-# Where the search starts: about the megabytes that stock needs for each image.
+# Where the search starts: about the megabytes that each variant needs for an image.
 _NETWORKS = {
-    "ResNet50": 41,
-    "MobileNetV2": 27,
-    "EfficientNetB0": 45,
-    "DenseNet121": 48,
-    "unet": 169,
+    "ResNet50": {"stock": 36, "enable": 24},
+    "MobileNetV2": {"stock": 19, "enable": 12},
+    "EfficientNetB0": {"stock": 30, "enable": 13},
+    "DenseNet121": {"stock": 42, "enable": 23},
+    "unet": {"stock": 165, "enable": 120},
 }
 _VARIANTS = ("stock", "enable")
-_FIRST_STEP, _PRECISION = 1.15, 1.05
+_FIRST_STEP, _PRECISION = 1.09, 1.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,24 +77,25 @@ def _training(case: Case, variant: str, batch: int) -> Any:
         return None
 
 
-def _fits(case: Case, variant: str, batch: int) -> bool:
-    return _training(case, variant, batch) is not None
+def _outcome(case: Case, variant: str, batch: int) -> str:
+    if one := _training(case, variant, batch):
+        return f"trains, with a peak of {one.peak_bytes(variant) / 1e6:.0f} MB"
+    return "runs out"
 
 
 def _trains(case: Case, variant: str, batch: int) -> bool:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            outcome = "trains" if pool.submit(_fits, case, variant, batch).result() else "runs out"
+            outcome = pool.submit(_outcome, case, variant, batch).result()
         except BrokenProcessPool:
             outcome = "aborts"
     print(f"  {case}, {variant}, batch {batch}: {outcome}", flush=True)
-    return outcome == "trains"
+    return outcome.startswith("trains")
 
 
-def _search(case: Case) -> tuple[int, int]:
-    guess = case.megabytes // _NETWORKS[case.row.network]
-    stock = largest(functools.partial(_trains, case, "stock"), guess)
-    return stock, largest(functools.partial(_trains, case, "enable"), math.ceil(1.3 * stock))
+def _search(case: Case, variant: str) -> int:
+    guess = case.megabytes // _NETWORKS[case.row.network][variant]
+    return largest(functools.partial(_trains, case, variant), guess)
 
 
 def _prepare(case: Case, variant: str, batch: int) -> Callable[[], rounds.Time]:
@@ -106,13 +108,14 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError(f"Got {argv[1:]}: name any of {', '.join(_NETWORKS)}.")
     known = {row.network: row for row in reversed(rows.GPU)}
     cases = [Case(known[name], int(cap)) for name in argv[1:] or _NETWORKS for cap in _CAPS.value]
+    pairs = [(case, variant) for case in cases for variant in _VARIANTS]
     with turns.shared_tuning():
         with ThreadPoolExecutor(_JOBS.value) as pool:
-            batches = dict(zip(cases, pool.map(_search, cases), strict=True))
-        timed = [(case, variant) for case in cases for variant in _VARIANTS]
-        preparations = [functools.partial(_prepare, c, v, batches[c][0]) for c, v in timed]
-        times = {timed[index]: time for index, time in turns.take(preparations, _JOBS.value)}
-    for case, (stock, ours) in batches.items():
+            batches = dict(zip(pairs, pool.map(lambda pair: _search(*pair), pairs), strict=True))
+        preparations = [functools.partial(_prepare, c, v, batches[c, "stock"]) for c, v in pairs]
+        times = {pairs[index]: time for index, time in turns.take(preparations, _JOBS.value)}
+    for case in cases:
+        stock, ours = (batches[case, variant] for variant in _VARIANTS)
         steps = ", ".join(f"{variant} {times[case, variant] or 'failed'}" for variant in _VARIANTS)
         print(f"{case}: stock's largest is {stock}, and ours {ours}. At {stock}: {steps}")
 

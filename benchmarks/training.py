@@ -150,6 +150,9 @@ class Training:
         with _tracing(variant):
             return seconds(self.step, count)
 
+    def peak_bytes(self, variant: str) -> int:
+        return memory.peak_bytes(functools.partial(self.steps, variant, 1))
+
     def fit(self, variant: str, count: int) -> float:
         """With the progress bar, and the callbacks that most users have."""
         with tempfile.TemporaryDirectory() as folder, open(f"{folder}/bar", "w") as bar:
@@ -186,5 +189,5 @@ def measure(trainings: dict[str, Training], variants: list[str], count: int) -> 
         rounds.measure(fits, count) if fits else {},
         rounds.measure(steps, count),
     )
-    peaks = {name: memory.peak_bytes(functools.partial(timer, 1)) for name, timer in steps.items()}
+    peaks = {name: training.peak_bytes(name) for name, training in trainings.items()}
     return {v: Result(fit_times.get(v), step_times.get(v), peaks.get(v)) for v in variants}
