@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import re
 
 import numpy as np
@@ -109,10 +110,10 @@ def gradients_through(call, model):
     return function
 
 
-def two_blocks():
+def two_blocks(shape=X.shape[1:]):
     """Nothing in it is random."""
     keras.utils.set_random_seed(0)
-    layers = [keras.Input(X.shape[1:])]
+    layers = [keras.Input(shape)]
     for _ in range(2):
         layers += [L.Conv2D(24, 3, padding="same"), L.BatchNormalization(), L.ReLU()]
     return keras.Sequential([*layers, L.Conv2D(4, 1)])
@@ -230,6 +231,20 @@ def test_the_fit_of_tf_keras(source, freed_with):
 
     assert not freed_with(1e6, lambda: fit(4))
     assert freed_with(1e6, lambda: fit(240))
+
+
+@pytest.mark.parametrize(
+    "compiles, memory, acts", [(True, 1e9, True), (False, 1e9, False), (True, math.inf, False)]
+)
+def test_images_of_an_open_size(compiles, memory, acts, monkeypatch):
+    monkeypatch.setattr(Target, "free_bytes", lambda *_: memory)
+    model, stock = two_blocks([None, None, X.shape[-1]]), two_blocks()
+    spec = tf.TensorSpec(model.input_shape)
+    with enable():
+        function = tf.function(gradients_through(model, model), jit_compile=compiles)
+        traced = function.get_concrete_function(spec)
+    assert bool(count(live_ops(traced.graph), names.REPLAY)) == acts
+    assert_each_close(traced(X), gradients_through(stock, stock)(X), 1e-4)
 
 
 def test_a_large_argument_that_is_not_the_batch(freed_with):

@@ -159,6 +159,16 @@ def test_weights_that_are_assigned_before_backward(compiles):
 
 
 @under_xla_too
+@pytest.mark.parametrize("side, repeats", [(3, True), (5, False)])
+def test_a_cheap_first_convolution_is_run_again(side, repeats, compiles):
+    def network(x):
+        return L.Dense(4)(normalized(L.Conv2D(32, side, padding="same")(x)))
+
+    ops = with_and_without(lambda: model_of(network), jit_compile=compiles)
+    assert (count(ops, "Conv2D") > 1) == repeats
+
+
+@under_xla_too
 def test_two_gradients_of_one_forward_pass(compiles):
     def function(model, x):
         with tf.GradientTape(persistent=True) as tape:

@@ -19,13 +19,13 @@ _USABLE_SHARE = 0.8
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    needed: float = 0  # Bytes for each sample, or 0 if the images' size is unknown.
+    needed: float = 0  # Bytes for each sample.
     free: float = math.inf
     batch: int | None = None
 
     @property
     def shortfall(self) -> float:
-        """In bytes for each sample. It is 0 if the step fits, or if its size is unknown."""
+        """In bytes for each sample. It is 0 if the step fits, or if its batch size is unknown."""
         return max(self.needed - self.free / self.batch, 0) if self.batch else 0
 
     @property
@@ -36,8 +36,12 @@ class Budget:
 def of(flow: Flow) -> Budget:
     norms = [op for op in flow.order if operands.gives_y(op)]
     values = list(flow.kept.values())
-    if not norms or not values or not norms[0].inputs[0].shape[1:].is_fully_defined():
+    if not norms or not values:
         return Budget()
+    if not norms[0].inputs[0].shape[1:].is_fully_defined():
+        # Only XLA shrinks stock's step to fit. To match it at any size, we must save all that we can.
+        is_at_risk = flow.target.is_xla and flow.target.free_bytes(norms[0]) < math.inf
+        return Budget(math.inf, 0, 1) if is_at_risk else Budget()
     # Each replica has its own values in this graph, and a device of its own.
     replicas = len({op.device for op in norms})
     sizes = list(map(flow.target.sample_bytes, values))

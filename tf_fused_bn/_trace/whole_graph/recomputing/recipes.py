@@ -19,6 +19,7 @@ _CHEAP = {
     *("Tile", "BroadcastTo", "ResizeNearestNeighbor", "ResizeBilinear"),
 }
 _CONVOLUTIONS = ("Conv2D", "Conv3D")
+_MOST_TERMS = 36  # Of a cheap convolution that is not pointwise, such as the first one on an image.
 # Together they keep a recipe within about one block of a network.
 _MOST_OPS = 16
 _MOST_CONVOLUTIONS = 1
@@ -111,11 +112,16 @@ def _is_repeatable(value: tf.Tensor) -> bool:
         return operands.is_native(op) and operands.outputs(op).get(whole) is value
     if value.value_index != 0:
         return False
-    if op.type in _CONVOLUTIONS:  # One that only widens costs little more than writing its result.
-        weights = op.inputs[1].shape
-        is_pointwise = weights.is_fully_defined() and weights[:-2].num_elements() == 1
-        return bool(is_pointwise and weights[-1] >= 2 * weights[-2])
+    if op.type in _CONVOLUTIONS:
+        return _only_widens(op.inputs[1].shape)
     return op.type in _CHEAP and (op.type != "ConcatV2" or concatenation_axis(op) is not None)
+
+
+def _only_widens(weights: tf.TensorShape) -> bool:
+    """Such a convolution costs little more than writing its result."""
+    if not weights.is_fully_defined() or weights[-1] < 2 * weights[-2]:
+        return False
+    return bool(weights[:-2].num_elements() == 1 or weights[:-1].num_elements() <= _MOST_TERMS)
 
 
 def _needs_same_bits(reader: tf.Operation) -> bool:
