@@ -80,6 +80,14 @@ Status CurrentDevice(bool may_cooperate, Device* device) {
   return {};
 }
 
+cudaError_t AllowSharedBytes(const void* kernel, int bytes) {
+  // Setting it would wait for any copy from pageable memory, in any thread. Asking does not.
+  cudaFuncAttributes now{};
+  const cudaError_t error = cudaFuncGetAttributes(&now, kernel);
+  if (error != cudaSuccess || now.maxDynamicSharedSizeBytes == bytes) return error;
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+}
+
 bool IsCapturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusActive;
   cudaStreamIsCapturing(stream, &status);

@@ -1,6 +1,7 @@
 // A training call as one cooperative kernel, which reads most tensors from memory only once: one
 // block per multiprocessor, on as many slices at a time as fit on chip. Compiled once per FBN_TYPE.
 #include "cc/cuda/common/early_launch.cuh"
+#include "cc/cuda/device.h"
 #include "cc/cuda/ring/exchange.cuh"
 #include "cc/cuda/ring/launch.h"
 #include "cc/cuda/ring/passes.cuh"
@@ -179,9 +180,8 @@ cudaError_t Ring<T>::Run(const Problem& p, const Args& args, const RingPlan& pla
   return WithTile<T, uint32_t, kHalfVectors | kShortPlanes>(plan.tiling, [&](auto tile) {
     using Tile = typename decltype(tile)::type;
     const auto kernel = KernelFor<Tile, Args>(p);
-    // The same size for every call of this kernel on this GPU, so threads cannot disagree.
-    const cudaError_t error = cudaFuncSetAttribute(
-        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.shared_bytes);
+    const cudaError_t error =
+        AllowSharedBytes(reinterpret_cast<const void*>(kernel), plan.shared_bytes);
     if (error != cudaSuccess) return error;
     const Launch launch{dim3(plan.groups, plan.tiling.parts), kRingThreads, queue, true,
                         static_cast<size_t>(plan.shared_bytes)};

@@ -5,6 +5,7 @@
 // and the cache can hold until the second pass.
 #include "cc/cuda/common/early_launch.cuh"
 #include "cc/cuda/common/grid_barrier.cuh"
+#include "cc/cuda/device.h"
 #include "cc/cuda/two_pass/finish.cuh"
 #include "cc/cuda/two_pass/launch.h"
 #include "cc/cuda/two_pass/passes.cuh"
@@ -205,9 +206,8 @@ cudaError_t Joined<T>::Run(const Problem& p, const Args& args, const JoinedPlan&
     using Tile = typename decltype(tile)::type;
     const auto kernel = p.has_side_input ? JoinedKernel<Tile, Args, !kIsBackward<Args>>
                                          : JoinedKernel<Tile, Args, false>;
-    // The same size for every call of this kernel on this GPU, so threads cannot disagree.
-    const cudaError_t error = cudaFuncSetAttribute(
-        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.most_shared_bytes);
+    const cudaError_t error =
+        AllowSharedBytes(reinterpret_cast<const void*>(kernel), plan.most_shared_bytes);
     if (error != cudaSuccess) return error;
     const Launch launch{dim3(plan.slices_at_once, plan.tiling.parts), kThreads, queue,
                         plan.cooperates, static_cast<size_t>(plan.shared_bytes)};
