@@ -159,13 +159,23 @@ def test_weights_that_are_assigned_before_backward(compiles):
 
 
 @under_xla_too
-@pytest.mark.parametrize("side, repeats", [(3, True), (5, False)])
-def test_a_cheap_first_convolution_is_run_again(side, repeats, compiles):
+@pytest.mark.parametrize("batch", [None, 6])
+@pytest.mark.parametrize(
+    "make, repeats",
+    [
+        (lambda: L.Conv2D(32, 3, padding="same"), True),
+        (lambda: L.Conv2D(32, 5, padding="same"), False),
+        (lambda: L.Conv2DTranspose(4, 2, 2), True),
+        (lambda: L.Conv2DTranspose(4, 7, 2), False),
+    ],
+)
+def test_a_cheap_convolution_is_run_again(make, repeats, batch, compiles):
     def network(x):
-        return L.Dense(4)(normalized(L.Conv2D(32, side, padding="same")(x)))
+        return L.Dense(4)(normalized(make()(x)))
 
-    ops = with_and_without(lambda: model_of(network), jit_compile=compiles)
-    assert (count(ops, "Conv2D") > 1) == repeats
+    spec = tf.TensorSpec([batch, *X.shape[1:]])
+    ops = with_and_without(lambda: model_of(network), spec=spec, jit_compile=compiles)
+    assert count(ops, "Conv2D", "Conv2DBackpropInput") == 2 + repeats  # One is the gradient.
 
 
 @under_xla_too

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -18,7 +19,8 @@ _CHEAP = {
     *("Pad", "ConcatV2", "StridedSlice", "Transpose", "Reshape", "Squeeze", "ExpandDims"),
     *("Tile", "BroadcastTo", "ResizeNearestNeighbor", "ResizeBilinear"),
 }
-_CONVOLUTIONS = ("Conv2D", "Conv3D")
+_TRANSPOSED = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+_CONVOLUTIONS = ("Conv2D", "Conv3D", *_TRANSPOSED)
 _MOST_TERMS = 36  # Of a cheap convolution that is not pointwise, such as the first one on an image.
 # Together they keep a recipe within about one block of a network.
 _MOST_OPS = 16
@@ -113,15 +115,19 @@ def _is_repeatable(value: tf.Tensor) -> bool:
     if value.value_index != 0:
         return False
     if op.type in _CONVOLUTIONS:
-        return _only_widens(op.inputs[1].shape)
+        return _only_widens(op)
     return op.type in _CHEAP and (op.type != "ConcatV2" or concatenation_axis(op) is not None)
 
 
-def _only_widens(weights: tf.TensorShape) -> bool:
-    """Such a convolution costs little more than writing its result."""
-    if not weights.is_fully_defined() or weights[-1] < 2 * weights[-2]:
+def _only_widens(convolution: tf.Operation) -> bool:
+    """It then costs little more than writing its result."""
+    if not (weights := convolution.inputs[1].shape).is_fully_defined():
         return False
-    return bool(weights[:-2].num_elements() == 1 or weights[:-1].num_elements() <= _MOST_TERMS)
+    window, (before, after) = weights[:-2].num_elements(), weights[-2:]
+    if convolution.type in _TRANSPOSED:  # Pointwise in effect, if its windows do not overlap.
+        before, after = after, before * window
+        window = math.ceil(window / math.prod(convolution.get_attr("strides")))
+    return bool(after >= 2 * before and (window == 1 or window * before <= _MOST_TERMS))
 
 
 def _needs_same_bits(reader: tf.Operation) -> bool:
