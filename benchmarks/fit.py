@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 
+import psutil
 from absl import app, flags
 
 from benchmarks import rows, turns
@@ -43,7 +44,13 @@ def _prepare(
 
     if not tf.config.list_logical_devices(device.upper()):
         sys.exit(f"TensorFlow sees no {device}.")
-    return functools.partial(training.measure, training.prepare(row, variants), variants, count)
+    trainings = training.prepare(row, variants)
+
+    def measure() -> dict[str, Result]:
+        with turns.busy_neighbours(2 * psutil.cpu_count() * row.is_host_busy):
+            return training.measure(trainings, variants, count)
+
+    return measure
 
 
 def _lines(results: dict[str, Result]) -> list[str]:

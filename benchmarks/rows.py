@@ -21,14 +21,14 @@ class Row:
     two_pass: bool = False
     # Tells XLA that it has only 2% of the GPU's memory, so that it recomputes what it can.
     is_short_of_memory: bool = False
-    # Lets XLA start the convolutions together with the work between them.
-    starts_at_once: bool = False
+    # Imitates a slow host: while it is timed, each core has two other processes that never rest.
+    is_host_busy: bool = False
     extra_variants: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         mode = "xla" if self.compiles else "graph"
         flags = {"nchw": self.channels_first, "two_pass": self.two_pass}
-        flags |= {"short": self.is_short_of_memory, "at_once": self.starts_at_once}
+        flags |= {"short": self.is_short_of_memory, "busy": self.is_host_busy}
         words = self.network, self.work, mode, self.keras, self.policy, f"b{self.batch}"
         return ",".join([*words, *(word for word, is_set in flags.items() if is_set)])
 
@@ -44,9 +44,6 @@ class Row:
         flags = {
             "--xla_gpu_force_conv_nchw=true": self.channels_first,
             "--xla_gpu_memory_limit_slop_factor=2": self.is_short_of_memory,
-            "--xla_gpu_enable_command_buffer=+CONVOLUTION": self.starts_at_once,
-            # With both that flag and a folder of shared tuning, cuDNN fails.
-            "--xla_gpu_per_fusion_autotune_cache_dir=": self.starts_at_once,
         }
         return " ".join(flag for flag, is_set in flags.items() if is_set)
 
@@ -80,8 +77,7 @@ GPU = [
         dataclasses.replace(_OLDER, network=network, batch=32, two_pass=True)
         for network in ("ResNet50", "MobileNetV2", "EfficientNetB0")
     ),
-    Row("ResNet50", batch=32, starts_at_once=True),
-    Row("MobileNetV2", starts_at_once=True),
+    *(Row(network, is_host_busy=True) for network in ("ResNet50", "MobileNetV2")),
     Row("ResNet50", compiles=False, extra_variants=_LEAN),
     Row("ResNet50", compiles=False, keras="tf_keras"),
     Row("ResNet50", "frozen", compiles=False),

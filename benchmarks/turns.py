@@ -3,6 +3,8 @@
 import contextlib
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -19,6 +21,15 @@ def shared_tuning() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as tuned:
         tuning = f"--xla_gpu_per_fusion_autotune_cache_dir={tuned} --xla_gpu_autotune_level=2"
         os.environ["XLA_FLAGS"] = f"{tuning} {os.environ.get('XLA_FLAGS', '')}"
+        yield
+
+
+@contextlib.contextmanager
+def busy_neighbours(count: int) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            process = subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"])
+            stack.callback(stack.enter_context(process).kill)
         yield
 
 
