@@ -2,8 +2,7 @@
 
 `python -m benchmarks.largest_batch [NETWORK...] --megabytes=2048,4096,8192`
 It then times both steps at stock's largest batch. Each try has a process of its own, since TensorFlow
-is not sound after running out of memory. Under a cap, XLA's tuning can take minutes for each try, and
-XLA_FLAGS=--xla_gpu_autotune_level=0 leaves it out.
+is not sound after running out of memory. Under a cap, XLA's tuning can take minutes for each try.
 """
 
 import dataclasses
@@ -63,7 +62,7 @@ def _training(case: Case, variant: str, batch: int) -> Any:
     os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_FORCE_GPU_ALLOW_GROWTH": "false"}
     # XLA goes by the card's memory, and is told of the cap as a share of that.
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    share = max(round(100 * case.megabytes / int(subprocess.check_output(query))), 1)
+    share = max(100 * case.megabytes // int(subprocess.check_output(query)), 1)
     os.environ["XLA_FLAGS"] += f" --xla_gpu_memory_limit_slop_factor={share}"
     import tensorflow as tf
 

@@ -178,6 +178,18 @@ def test_a_cheap_convolution_is_run_again(make, repeats, batch, compiles):
     assert count(ops, "Conv2D", "Conv2DBackpropInput") == 2 + repeats  # One is the gradient.
 
 
+def test_what_follows_from_integer_pixels_is_held_back_too():
+    def make():
+        return model_of(lambda x: L.Dense(4)(normalized(L.Conv2D(32, 3, padding="same")(x))))
+
+    def function(model, pixels):
+        return step(model, tf.cast(pixels, "float32") / 4)[1][1:]
+
+    ops = with_and_without(make, function, tf.cast(X, "int8"), jit_compile=True)
+    sources = {op.inputs[0].op.type for op in ops if op.type == "Conv2D"}
+    assert sources == {"RealDiv", "XlaOptimizationBarrier"}
+
+
 @under_xla_too
 def test_two_gradients_of_one_forward_pass(compiles):
     def function(model, x):
