@@ -312,6 +312,29 @@ def test_no_batch_waits_on_the_device_where_memory_is_short(room, monkeypatch):
     assert len(copies) == (18 if room else 0)
 
 
+def test_a_batch_is_copied_all_at_once(monkeypatch):
+    """One after the other, each copy would wait for one more step."""
+    together = threading.Barrier(2, timeout=20)
+    monkeypatch.setattr(batches, "copied", lambda value: (together.wait(), value)[1])
+    assert_like_stock(lambda model, _: model.fit(dataset(), verbose=0).history["loss"])
+
+
+@pytest.mark.parametrize("dtype", "uint8 int16 int32 uint64 float16 bfloat16 float64".split())
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 3)])
+def test_every_kind_of_number_is_copied(dtype, shape):
+    with tf.device("CPU"):
+        value = tf.cast(np.arange(1, 1 + np.prod(shape)).reshape(shape), dtype)
+    device = loop.gpu_of(model_of())
+    copy = batches._sent(value, device)
+    assert copy.dtype == value.dtype and copy.device == device
+    assert np.array_equal(copy.numpy(), value.numpy())
+
+
+def test_strings_cannot_be_pinned():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="x is string"):
+        batches.raw_ops.fused_batch_norm_pinned_copy(["a"])
+
+
 @pytest.mark.skipif(not HAS_GPU, reason="only a GPU has a limit")
 def test_the_room_on_a_gpu():
     device = loop.gpu_of(model_of())

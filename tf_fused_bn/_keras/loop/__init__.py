@@ -27,6 +27,8 @@ _LOG = logging.getLogger("tf_fused_bn")
 _EPOCHS = "keras.src.backend.tensorflow.trainer:TFEpochIterator"
 _KINDS = {"fit": "train", "evaluate": "test", "predict": "predict"}
 _BATCHES = "_tf_fused_bn_batches"  # Of Keras' EpochIterator, which may go on with them next epoch.
+# A copy waits for all work that the GPU has when it begins. So each begins at once, in its own thread.
+_COPIERS = 32
 _COUNTS = {"steps_per_epoch", "steps_per_execution", "_num_batches", "_steps_seen"}
 
 
@@ -39,6 +41,7 @@ class _Run:
         self._steps = 0
         self._threads = contextlib.ExitStack()
         self._fetcher: ThreadPoolExecutor | None = None
+        self._copiers: ThreadPoolExecutor | None = None
         self._logs: logs.LateLogs | None = None
         self._defers: bool | None = None
 
@@ -78,9 +81,12 @@ class _Run:
         batches = state[_BATCHES]
         if self._fetcher is None:
             self._fetcher = ThreadPoolExecutor(1, "tf_fused_bn_batches")
+            self._copiers = ThreadPoolExecutor(_COPIERS, "tf_fused_bn_copies")
+            self._threads.enter_context(self._copiers)
             self._threads.callback(batches.forget_cancelled)
             self._threads.callback(self._fetcher.shutdown, cancel_futures=True)
-        batches.fetcher, batches.due = self._fetcher, _batches_left(self.epochs, step)
+        batches.fetcher, batches.copiers = self._fetcher, self._copiers
+        batches.due = _batches_left(self.epochs, step)
         if is_first:
             batches.due = min(batches.due, self.epochs.steps_per_execution)
         elif isinstance(source, tf.data.Iterator):  # A strategy's iterator copies them itself.
@@ -99,7 +105,7 @@ class _Run:
             if minding:
                 _LOG.info("Each step waits for its logs, since %s looks at batches.", minding[0])
         if self._defers and self._logs is None:
-            readers = ThreadPoolExecutor(logs.READERS, "tf_fused_bn_logs")
+            readers = ThreadPoolExecutor(_COPIERS, "tf_fused_bn_logs")
             are_keras_own = not any(getattr(c, "async_safe", False) for c in callbacks)
             self._logs = logs.LateLogs(self._threads.enter_context(readers), are_keras_own)
         return self._logs

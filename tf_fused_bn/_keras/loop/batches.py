@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
+from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.target import BATCH_SIZE
 
 # A copy waits for the GPU's work so far, so it overlaps only with the step after that.
@@ -24,12 +25,14 @@ class Batches:
         source: The iterator that Keras made.
         due: How many more batches the epoch takes. None is fetched past those.
         fetcher: One thread.
+        copiers: A thread for each tensor. If they took turns, the GPU would run dry meanwhile.
         device: Where to copy them, if anywhere.
     """
 
     def __init__(self, source: Iterator[Any]) -> None:
         self.source, self.due = source, math.inf
         self.fetcher: Executor | None = None
+        self.copiers: Executor | None = None
         self.device: str | None = None
         self._waiting: collections.deque[Future[Any]] = collections.deque()
         self._room: float | None = None
@@ -46,7 +49,7 @@ class Batches:
         first = self._waiting.popleft()
         self.due -= 1
         self._fill(min(_MOST_WAITING, self.due))
-        batch = first.result()
+        batch = tf.nest.map_structure(awaited, first.result())
         sizes = [v.shape[0] for v in tf.nest.flatten(batch) if _is_dense(v) and v.shape.rank]
         BATCH_SIZE.set(max([*sizes[:1], BATCH_SIZE.get() or 0]))
         return batch
@@ -62,10 +65,12 @@ class Batches:
 
     def _fetch(self) -> Any:
         batch = next(self.source)
-        if (device := self.device) and self._has_room_for(batch, device):
-            with contextlib.suppress(tf.errors.ResourceExhaustedError), tf.device(device):
-                return tf.nest.map_structure(lambda v: copied(v) if _is_dense(v) else v, batch)
-        return batch
+        copiers, device = self.copiers, self.device
+        if not (copiers and device and self._has_room_for(batch, device)):
+            return batch
+        return tf.nest.map_structure(
+            lambda v: copiers.submit(_sent, v, device) if _is_dense(v) else v, batch
+        )
 
     def _has_room_for(self, batch: Any, device: str) -> bool:
         """A step has run by now, so its peak is known."""
@@ -78,6 +83,20 @@ class Batches:
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_integer)
+
+
+def awaited(value: Any) -> Any:
+    return value.result() if isinstance(value, Future) else value
+
+
+def _sent(value: tf.Tensor, device: str) -> tf.Tensor:
+    with contextlib.suppress(tf.errors.ResourceExhaustedError):
+        if "CPU" in value.backing_device:  # A copy from pageable memory would hold up launches.
+            with tf.device("CPU"):
+                value = raw_ops.fused_batch_norm_pinned_copy(value)
+        with tf.device(device):
+            return copied(value)
+    return value
 
 
 def copied(value: tf.Tensor) -> tf.Tensor:

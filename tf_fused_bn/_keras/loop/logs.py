@@ -11,11 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._keras.loop.batches import copied
+from tf_fused_bn._keras.loop.batches import awaited, copied
 
 _MOST_UNREAD = 3  # Steps.
-# A read waits for all work that the GPU has when it begins. So each begins at once, in its own thread.
-READERS = 32
 
 
 def minds_batches(callback: Any, kind: str, callbacks: Any) -> bool:
@@ -60,7 +58,7 @@ class LateLogs:
     def _hand_over_first(self) -> None:
         hand_over, logs, values = self._unread.popleft()
         try:
-            read = [value.result() if isinstance(value, Future) else value for value in values]
+            read = list(map(awaited, values))
             # Some versions' progress bar takes its means in TensorFlow, and would wait for the GPU.
             with tf.device("CPU") if self._are_keras_own else contextlib.nullcontext():
                 hand_over(tf.nest.pack_sequence_as(logs, read))
