@@ -20,7 +20,7 @@ def _figures(section: str, name: str) -> dict[str, float]:
 
 
 def main() -> None:
-    figure = Figure(figsize=(12, 3.5), layout="constrained")
+    figure = Figure(figsize=(12, 4), layout="constrained")
     figure.suptitle(
         "Keras 3 on an H200, under XLA and in mixed float16 unless named "
         "(* and two-pass imitate older GPUs)"

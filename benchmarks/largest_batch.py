@@ -29,7 +29,7 @@ _NETWORKS = {
     "MobileNetV2": {"stock": 19, "enable": 12},
     "EfficientNetB0": {"stock": 30, "enable": 13},
     "DenseNet121": {"stock": 42, "enable": 23},
-    "unet": {"stock": 165, "enable": 120},
+    "unet": {"stock": 175, "enable": 115},
 }
 _VARIANTS = ("stock", "enable")
 _FIRST_STEP, _PRECISION = 1.09, 1.05
