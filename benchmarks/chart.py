@@ -26,15 +26,15 @@ def main() -> None:
         "(* and two-pass imitate older GPUs)"
     )
     for axes, (section, column, title, unit) in zip(
-        figure.subplots(1, len(_CHARTS)), _CHARTS, strict=True
+        figure.subplots(1, len(_CHARTS), sharey=True), _CHARTS, strict=True
     ):
         ratios = _figures(section, column)
-        axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f", padding=3)
+        bars = axes.barh(list(ratios), list(ratios.values()))
+        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(title, fontsize="medium")
         axes.set_xlabel(unit)
-        axes.margins(x=0.12)
-        axes.invert_yaxis()
+        axes.yaxis.set_inverted(True)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(_PAGE.with_suffix(".png"), dpi=100)
 

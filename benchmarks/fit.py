@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 
-import psutil
 from absl import app, flags
 
 from benchmarks import rows, turns
@@ -47,7 +46,7 @@ def _prepare(
     trainings = training.prepare(row, variants)
 
     def measure() -> dict[str, Result]:
-        with turns.busy_neighbours(2 * psutil.cpu_count() * row.is_host_busy):
+        with turns.busy_neighbours(2 * len(os.sched_getaffinity(0)) * row.is_host_busy):
             return training.measure(trainings, variants, count)
 
     return measure
