@@ -30,8 +30,8 @@ def main() -> None:
     ):
         ratios = _figures(section, column)
         bars = axes.barh(list(ratios), list(ratios.values()))
-        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
-        axes.axvline(1, color="black", linewidth=0.8)
+        axes.bar_label(bars, fmt="%.2f", padding=-30, color="white")
+        axes.axvline(1, color="black", linewidth=0.8, zorder=0)
         axes.set_title(title, fontsize="medium")
         axes.set_xlabel(unit)
         axes.yaxis.set_inverted(True)
