@@ -325,9 +325,29 @@ def test_every_kind_of_number_is_copied(dtype, shape):
     with tf.device("CPU"):
         value = tf.cast(np.arange(1, 1 + np.prod(shape)).reshape(shape), dtype)
     device = loop.gpu_of(model_of())
-    copy = batches._sent(value, device)
+    copy = batches._sent(batches._pinned(value), device)
     assert copy.dtype == value.dtype and copy.device == device
     assert np.array_equal(copy.numpy(), value.numpy())
+
+
+@pytest.mark.parametrize("room", [0, 1e9])
+def test_a_generator_that_refills_one_buffer(room, monkeypatch):
+    monkeypatch.setattr(batches, "spare_bytes", lambda device: room)
+    memory = np.zeros(64, "float32")
+    buffer = memory[-memory.ctypes.data % 64 // 4 :][:12].reshape(4, 3)  # Aligned, so it is shared.
+
+    def generate():
+        for start in range(0, 36, 4):
+            buffer[:] = X[start : start + 4]
+            yield buffer, Y[start : start + 4]
+
+    specs = tf.TensorSpec([4, 3]), tf.TensorSpec([4, 2])
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Or tf.data would fetch ahead for stock too.
+    data = tf.data.Dataset.from_generator(generate, output_signature=specs).with_options(options)
+    assert_like_stock(
+        lambda model, _: model.fit(data, steps_per_epoch=9, verbose=0).history["loss"]
+    )
 
 
 def test_strings_cannot_be_pinned():

@@ -66,7 +66,10 @@ class Batches:
     def _fetch(self) -> Any:
         batch = next(self.source)
         copiers, device = self.copiers, self.device
-        if not (copiers and device and self._has_room_for(batch, device)):
+        if not (copiers and device):
+            return batch
+        batch = tf.nest.map_structure(_pinned, batch)  # Before a generator can refill its buffer.
+        if not self._has_room_for(batch, device):
             return batch
         return tf.nest.map_structure(
             lambda v: copiers.submit(_sent, v, device) if _is_dense(v) else v, batch
@@ -89,13 +92,17 @@ def awaited(value: Any) -> Any:
     return value.result() if isinstance(value, Future) else value
 
 
+def _pinned(value: Any) -> Any:
+    """A copy from pageable memory would hold up the running step's launches."""
+    if _is_dense(value) and "CPU" in value.backing_device:
+        with contextlib.suppress(tf.errors.ResourceExhaustedError), tf.device("CPU"):
+            return raw_ops.fused_batch_norm_pinned_copy(value)
+    return value
+
+
 def _sent(value: tf.Tensor, device: str) -> tf.Tensor:
-    with contextlib.suppress(tf.errors.ResourceExhaustedError):
-        if "CPU" in value.backing_device:  # A copy from pageable memory would hold up launches.
-            with tf.device("CPU"):
-                value = raw_ops.fused_batch_norm_pinned_copy(value)
-        with tf.device(device):
-            return copied(value)
+    with contextlib.suppress(tf.errors.ResourceExhaustedError), tf.device(device):
+        return copied(value)
     return value
 
 

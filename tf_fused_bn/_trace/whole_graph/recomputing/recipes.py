@@ -173,10 +173,8 @@ class _Planner:
                 leaves |= inner.leaves
             else:
                 leaves[id(parent)] = parent
-        if (
-            not leaves and self._flow.target.is_xla
-        ):  # With no barrier before it, XLA would merge it.
-            return None
+        if not leaves and self._flow.target.is_xla:
+            return None  # With no barrier before it, XLA would merge it with forward's.
         newly_kept = {key: leaf for key, leaf in leaves.items() if key not in self._kept}
         freed = self._flow.target.sample_bytes(value) - sum(
             map(self._flow.target.sample_bytes, newly_kept.values())
