@@ -41,7 +41,7 @@ def of(flow: Flow) -> Budget:
     if not norms[0].inputs[0].shape[1:].is_fully_defined():
         # Only XLA shrinks stock's step to fit. To match it at any size, we must save all that we can.
         is_at_risk = flow.target.is_xla and flow.target.free_bytes(norms[0]) < math.inf
-        return Budget(math.inf, 0, 1) if is_at_risk else Budget()
+        return Budget(needed=math.inf, free=0, batch=1) if is_at_risk else Budget()
     # Each replica has its own values in this graph, and a device of its own.
     replicas = len({op.device for op in norms})
     sizes = list(map(flow.target.sample_bytes, values))
