@@ -17,7 +17,7 @@ from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager import context, forwardprop_util, record, tape
+from tensorflow.python.eager import context, executor, forwardprop_util, record, tape
 from tensorflow.python.eager.polymorphic_function import function_type_utils, polymorphic_function
 from tensorflow.python.framework import (
     config,
@@ -108,6 +108,20 @@ def memory_limit(device: str) -> int:
         return int(pywrap_tf_session.TF_DeviceListMemoryBytes(devices, index))
     finally:
         pywrap_tfe.TF_DeleteDeviceList(devices)
+
+
+def executor_with_thread(most_calls: int) -> Any:
+    """Eager calls return early, with results that are ready later. They run in order."""
+    return executor.new_executor(enable_async=True, in_flight_nodes_limit=most_calls)
+
+
+def current_executor() -> Any:
+    return context.context().executor
+
+
+def use_executor(chosen: Any) -> None:
+    """For this thread's eager calls."""
+    context.context().executor = chosen
 
 
 def register_vectorizer(op_type: str, stand_in: Callable[[tf.Operation, list[bool]], Any]) -> None:

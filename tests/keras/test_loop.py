@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,9 +14,9 @@ import tensorflow as tf
 
 from tests.models import L
 from tests.support import assert_close
-from tf_fused_bn import disable, enable
+from tf_fused_bn import _tensorflow, disable, enable
 from tf_fused_bn._keras import IS_LEGACY, keras, loop
-from tf_fused_bn._keras.loop import batches, logs
+from tf_fused_bn._keras.loop import batches, launcher, logs
 
 pytestmark = pytest.mark.skipif(IS_LEGACY, reason="tf_keras keeps its own loop")
 C = keras.callbacks
@@ -44,6 +45,7 @@ def seen(monkeypatch):
         monkeypatch.setattr(loop, "gpu_of", lambda model: model.weights[0].value.device)
         monkeypatch.setattr(batches, "spare_bytes", lambda device: 1e9)
     yield counts
+    assert tf.config.experimental.get_synchronous_execution()
     assert not [t.name for t in threading.enumerate() if t.name.startswith("tf_fused_bn")]
 
 
@@ -172,6 +174,61 @@ def test_a_custom_step_under_xla(seen):
     assert seen["logs"] == 19
 
 
+@pytest.fixture
+def apart(monkeypatch):
+    """For each batch that the launcher saw, whether its step was started from another thread."""
+    usual, found = launcher.Launcher.before_step, []
+
+    def noted(self, batch):
+        with mock.patch.object(_tensorflow, "use_executor", wraps=_tensorflow.use_executor) as use:
+            usual(self, batch)
+        found.append(bool(use.call_args.args[0].is_async()))  # Asking TensorFlow would wait for it.
+
+    monkeypatch.setattr(launcher.Launcher, "before_step", noted)
+    return found
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+@pytest.mark.parametrize("source", ["arrays", "of unknown length", "PyDataset"])
+def test_compiled_steps_start_from_another_thread(source, at_once, apart):
+    def run(model, recorder):
+        options = dict(epochs=3, validation_data=dataset(), shuffle=False, verbose=0)
+        return model.fit(**SOURCES[source](), callbacks=[recorder], **options).history["val_loss"]
+
+    assert_like_stock(run, jit_compile=True, steps_per_execution=at_once)
+    assert sum(apart) >= 12
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_only_a_compiled_step_on_a_known_shape_starts_apart(compiles, apart):
+    with enable():
+        model_of(jit_compile=compiles).fit(dataset(), verbose=0)
+    assert apart == [False, *[True] * 6, False] * compiles
+
+
+class Reshaping(keras.Model):
+    """XLA compiles it again for each value of the last input, and fails unless that divides 12."""
+
+    def train_step(self, data):
+        x, y, rows = data
+        return {**super().train_step((x, y)), "first": tf.reshape(x, [rows, -1])[-1, 0]}
+
+
+@pytest.mark.parametrize("bad", [5, 8, 9])
+def test_an_error_in_a_step_that_started_apart(bad, apart):
+    rows = tf.data.Dataset.from_tensor_slices(np.where(np.arange(10) == bad, 5, 2))
+    data = rows.map(lambda count: (X[:4], Y[:4], count))
+
+    def run(model, recorder):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="multiple of 5"):
+            model.fit(data, callbacks=[recorder], verbose=0)
+        assert int(model.optimizer.iterations) == bad
+        model.fit(data.take(5), callbacks=[recorder], verbose=0)
+
+    assert len(assert_like_stock(run, cls=Reshaping, jit_compile=True)) == bad + 6
+    assert apart[bad - 2]
+
+
 def test_keras_own_callbacks_do_not_hold_the_steps_up(seen, tmp_path):
     pytest.importorskip("tensorboard")
 
@@ -244,8 +301,9 @@ def test_nan_ends_training_at_the_same_step():
         assert run(model_of(), None) == 6
 
 
+@pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("at_once", [1, 4])
-def test_an_error_in_the_data(at_once):
+def test_an_error_in_the_data(at_once, compiles):
     def spoil(index, batch):
         return tf.debugging.check_numerics(batch[0] / tf.cast(index - 6, "float32"), "bad"), batch[
             1
@@ -257,10 +315,10 @@ def test_an_error_in_the_data(at_once):
         assert int(model.optimizer.iterations) == 6
 
     if at_once == 1:
-        assert_like_stock(run)
+        assert_like_stock(run, jit_compile=compiles)
     else:  # Stock's loop is then a graph, in which the error races with the steps before it.
         with enable():
-            run(model_of(steps_per_execution=at_once), Recorder())
+            run(model_of(steps_per_execution=at_once, jit_compile=compiles), Recorder())
 
 
 @pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
@@ -278,17 +336,19 @@ def test_an_error_in_a_callback(error):
     assert len(assert_like_stock(run, async_safe=False)) == 6 + 11
 
 
-def test_ctrl_c_while_logs_are_unread(monkeypatch):
+@pytest.mark.parametrize("compiles", [False, True])
+def test_ctrl_c_while_logs_are_unread(compiles, monkeypatch):
     usual, calls = batches.Batches.__next__, itertools.count(1)
 
     def interrupted(self):
+        batch = usual(self)
         if next(calls) == 6:
             raise KeyboardInterrupt
-        return usual(self)
+        return batch
 
     monkeypatch.setattr(batches.Batches, "__next__", interrupted)
     monkeypatch.setattr(logs, "_read", lambda value: time.sleep(0.05) or value)
-    model, recorder = model_of(), Recorder()
+    model, recorder = model_of(jit_compile=compiles), Recorder()
     with enable(), pytest.raises(KeyboardInterrupt):
         model.fit(dataset(), callbacks=[recorder], verbose=0)
     assert [at for _, at, _ in recorder.events] == [*range(5)] and model.optimizer.iterations == 5

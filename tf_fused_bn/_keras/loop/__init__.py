@@ -2,6 +2,7 @@
 
 Keras fetches a batch, copies it, runs the step and reads its logs, one after the other. Its loop stays
 as it is here, but gets `batches` that came early, and hands over `logs` that it need not wait for.
+Under XLA, a `launcher` then starts each step while Python prepares the next.
 Nothing overlaps the first step, which shows whether the model runs our op, and in how much memory.
 """
 
@@ -20,6 +21,7 @@ import tensorflow as tf
 from tf_fused_bn._keras import graph, is_keras_own, norms
 from tf_fused_bn._keras.loop import logs
 from tf_fused_bn._keras.loop.batches import Batches
+from tf_fused_bn._keras.loop.launcher import Launcher
 from tf_fused_bn._ops import tracing
 from tf_fused_bn._ops.target import BATCH_SIZE
 
@@ -43,6 +45,7 @@ class _Run:
         self._fetcher: ThreadPoolExecutor | None = None
         self._copiers: ThreadPoolExecutor | None = None
         self._logs: logs.LateLogs | None = None
+        self._launcher: Launcher | None = None
         self._defers: bool | None = None
 
     @functools.cached_property
@@ -65,6 +68,12 @@ class _Run:
         is_local |= type(model.distribute_strategy) is tf.distribute.MirroredStrategy
         return is_local and not is_eager and is_keras_own(getattr(model, f"{self.kind}_function"))
 
+    def _may_launch_apart(self) -> bool:
+        """Without XLA a step can fail on its data, and the message should keep its traceback."""
+        is_compiled = self.model.jit_compile and self.model._distribute_strategy is None
+        is_in_order = tf.config.experimental.get_synchronous_execution()
+        return bool(is_compiled and is_in_order) and self.kind != "predict"
+
     def is_overlapped(self) -> bool:
         return self._steps > 1 and self._is_traced_by_keras() and self._device is not None
 
@@ -86,7 +95,7 @@ class _Run:
             self._threads.callback(batches.forget_cancelled)
             self._threads.callback(self._fetcher.shutdown, cancel_futures=True)
         batches.fetcher, batches.copiers = self._fetcher, self._copiers
-        batches.due = _batches_left(self.epochs, step)
+        batches.launcher, batches.due = self._launcher, _batches_left(self.epochs, step)
         if is_first:
             batches.due = min(batches.due, self.epochs.steps_per_execution)
         elif isinstance(source, tf.data.Iterator):  # A strategy's iterator copies them itself.
@@ -94,6 +103,8 @@ class _Run:
         return batches
 
     def late_logs(self, callbacks: list[Any]) -> logs.LateLogs | None:
+        """After each step."""
+        self._stop_launching()
         if not self.is_overlapped():
             return None
         if self._defers is None:
@@ -105,10 +116,16 @@ class _Run:
             if minding:
                 _LOG.info("Each step waits for its logs, since %s looks at batches.", minding[0])
         if self._defers and self._logs is None:
-            readers = ThreadPoolExecutor(_COPIERS, "tf_fused_bn_logs")
+            if self._may_launch_apart():  # It must outlast the readers.
+                self._launcher = self._threads.enter_context(Launcher())
+            readers = self._threads.enter_context(ThreadPoolExecutor(_COPIERS, "tf_fused_bn_logs"))
             are_keras_own = not any(getattr(c, "async_safe", False) for c in callbacks)
-            self._logs = logs.LateLogs(self._threads.enter_context(readers), are_keras_own)
+            self._logs = logs.LateLogs(readers, self._launcher, are_keras_own)
         return self._logs
+
+    def _stop_launching(self) -> None:
+        if self._launcher:
+            self._launcher.after_step()
 
     @contextlib.contextmanager
     def epoch(self, epochs: Any) -> Iterator[None]:
@@ -118,7 +135,9 @@ class _Run:
             try:
                 yield
             finally:
-                late, self.epochs, self._fetcher, self._logs = self._logs, None, None, None
+                self._stop_launching()
+                late = self._logs
+                self.epochs = self._fetcher = self._logs = self._launcher = None
                 if late:
                     late.flush()
 

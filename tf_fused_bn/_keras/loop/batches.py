@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused_bn import _tensorflow
+from tf_fused_bn._keras.loop.launcher import MOST_STEPS, Launcher
 from tf_fused_bn._ops.library import raw_ops
 from tf_fused_bn._ops.target import BATCH_SIZE
 
@@ -27,6 +28,7 @@ class Batches:
         fetcher: One thread.
         copiers: A thread for each tensor. If they took turns, the GPU would run dry meanwhile.
         device: Where to copy them, if anywhere.
+        launcher: It is told of each batch that a step takes.
     """
 
     def __init__(self, source: Iterator[Any]) -> None:
@@ -34,6 +36,7 @@ class Batches:
         self.fetcher: Executor | None = None
         self.copiers: Executor | None = None
         self.device: str | None = None
+        self.launcher: Launcher | None = None
         self._waiting: collections.deque[Future[Any]] = collections.deque()
         self._room: float | None = None
 
@@ -49,9 +52,11 @@ class Batches:
         first = self._waiting.popleft()
         self.due -= 1
         self._fill(min(_MOST_WAITING, self.due))
-        batch = tf.nest.map_structure(awaited, first.result())
+        batch = tf.nest.map_structure(_awaited, first.result())
         sizes = [v.shape[0] for v in tf.nest.flatten(batch) if _is_dense(v) and v.shape.rank]
         BATCH_SIZE.set(max([*sizes[:1], BATCH_SIZE.get() or 0]))
+        if self.launcher:
+            self.launcher.before_step(batch)
         return batch
 
     def forget_cancelled(self) -> None:
@@ -81,14 +86,14 @@ class Batches:
             self._room = spare_bytes(device)
         values = filter(_is_dense, tf.nest.flatten(batch))
         size: int = sum(value.shape.num_elements() * value.dtype.size for value in values)
-        return (_MOST_WAITING + 1) * size <= self._room
+        return (_MOST_WAITING + MOST_STEPS) * size <= self._room
 
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_integer)
 
 
-def awaited(value: Any) -> Any:
+def _awaited(value: Any) -> Any:
     return value.result() if isinstance(value, Future) else value
 
 

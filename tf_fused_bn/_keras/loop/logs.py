@@ -5,13 +5,15 @@ Threads do the reading. The callbacks still run in the caller's thread, in order
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._keras.loop.batches import awaited, copied
+from tf_fused_bn._keras.loop.batches import copied
+from tf_fused_bn._keras.loop.launcher import Launcher
 
 _MOST_UNREAD = 3  # Steps.
 
@@ -34,14 +36,14 @@ def minds_batches(callback: Any, kind: str, callbacks: Any) -> bool:
 
 
 class LateLogs:
-    def __init__(self, readers: Executor, are_keras_own: bool) -> None:
-        self._readers, self._are_keras_own = readers, are_keras_own
+    def __init__(self, readers: Executor, launcher: Launcher | None, are_keras_own: bool) -> None:
+        self._readers, self._launcher, self._are_keras_own = readers, launcher, are_keras_own
         self._unread: collections.deque[tuple[Callable[[Any], None], Any, list[Any]]]
         self._unread = collections.deque()
 
     def add(self, hand_over: Callable[[Any], None], logs: Any) -> None:
         values = [
-            self._readers.submit(_read, value) if isinstance(value, tf.Tensor) else value
+            self._readers.submit(self._read_early, value) if isinstance(value, tf.Tensor) else value
             for value in tf.nest.flatten(logs)
         ]
         self._unread.append((hand_over, logs, values))
@@ -52,13 +54,20 @@ class LateLogs:
         while self._unread:
             self._hand_over_first()
 
+    def _read_early(self, value: tf.Tensor) -> Callable[[], tf.Tensor]:
+        """A step's error is left to the caller, since TensorFlow can deadlock if two threads raise it."""
+        if self._launcher and not self._launcher.has_succeeded():
+            return functools.partial(_read, value)
+        read = _read(value)
+        return lambda: read
+
     def _is_first_read(self) -> bool:
         return all(value.done() for value in self._unread[0][2] if isinstance(value, Future))
 
     def _hand_over_first(self) -> None:
         hand_over, logs, values = self._unread.popleft()
         try:
-            read = list(map(awaited, values))
+            read = [value.result()() if isinstance(value, Future) else value for value in values]
             # Some versions' progress bar takes its means in TensorFlow, and would wait for the GPU.
             with tf.device("CPU") if self._are_keras_own else contextlib.nullcontext():
                 hand_over(tf.nest.pack_sequence_as(logs, read))
