@@ -2,7 +2,7 @@
 
 `python -m benchmarks.largest_batch [NETWORK...] --megabytes=2048,4096,8192`
 It then times both steps at stock's largest batch. Each try has a process of its own, since TensorFlow
-is not sound after running out of memory. Under a cap, XLA's tuning can take minutes for each try.
+is not sound after running out of memory.
 """
 
 import dataclasses
@@ -32,6 +32,10 @@ _NETWORKS = {
     "unet": {"stock": 175, "enable": 115},
 }
 _VARIANTS = ("stock", "enable")
+# Of what XLA tunes, only the convolutions bear on memory.
+_LESS_TUNING = (
+    "--xla_gpu_experimental_enable_fusion_autotuner=false --xla_gpu_enable_triton_gemm=false"
+)
 _FIRST_STEP, _PRECISION = 1.09, 1.05
 
 
@@ -58,16 +62,26 @@ def largest(trains: Callable[[int], bool], guess: int) -> int:
     return low
 
 
-def _training(case: Case, variant: str, batch: int) -> Any:
+def _limit_memory(megabytes: int) -> None:
     os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_FORCE_GPU_ALLOW_GROWTH": "false"}
     # XLA goes by the card's memory, and is told of the cap as a share of that.
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    share = max(100 * case.megabytes // int(subprocess.check_output(query)), 1)
-    os.environ["XLA_FLAGS"] += f" --xla_gpu_memory_limit_slop_factor={share}"
+    share = max(100 * megabytes // int(subprocess.check_output(query)), 1)
+    os.environ["XLA_FLAGS"] += f" --xla_gpu_memory_limit_slop_factor={share} {_LESS_TUNING}"
+    import tensorflow as tf
+    from tensorflow.python.eager import context
+
+    # Or tuning would wait 10 seconds for each algorithm whose workspace exceeds the cap.
+    config = context.context()._config = tf.compat.v1.ConfigProto()
+    config.gpu_options.experimental.disallow_retry_on_allocation_failure = True
+    cap = tf.config.LogicalDeviceConfiguration(megabytes)
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], [cap])
+
+
+def _training(case: Case, variant: str, batch: int) -> Any:
+    _limit_memory(case.megabytes)
     import tensorflow as tf
 
-    cap = tf.config.LogicalDeviceConfiguration(case.megabytes)
-    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], [cap])
     from benchmarks import training
 
     try:
