@@ -25,16 +25,18 @@ _JOBS = flags.DEFINE_integer("jobs", 1, "Processes at once. The GPU must hold al
 
 # Where the search starts: about the megabytes that each variant needs for an image.
 _NETWORKS = {
-    "ResNet50": {"stock": 36, "enable": 24},
-    "MobileNetV2": {"stock": 19, "enable": 12},
-    "EfficientNetB0": {"stock": 30, "enable": 13},
-    "DenseNet121": {"stock": 42, "enable": 23},
-    "unet": {"stock": 175, "enable": 115},
+    "ResNet50": {"stock": 32, "enable": 18},
+    "MobileNetV2": {"stock": 18, "enable": 10},
+    "EfficientNetB0": {"stock": 25, "enable": 10},
+    "DenseNet121": {"stock": 32, "enable": 19},
+    "unet": {"stock": 117, "enable": 95},
 }
 _VARIANTS = ("stock", "enable")
-# Of what XLA tunes, only the convolutions bear on memory.
-_LESS_TUNING = (
-    "--xla_gpu_experimental_enable_fusion_autotuner=false --xla_gpu_enable_triton_gemm=false"
+# Tuning takes minutes for each try, and loses memory by chance. The first flag makes XLA take cuDNN's
+# first choice, and the second keeps the usual gradient of a max pool, which the first would replace.
+_WITHOUT_TUNING = (
+    "--xla_gpu_exclude_nondeterministic_ops=true "
+    "--xla_disable_hlo_passes=scatter_expander,scatter_determinism_expander"
 )
 _FIRST_STEP, _PRECISION = 1.09, 1.05
 
@@ -67,13 +69,9 @@ def _limit_memory(megabytes: int) -> None:
     # XLA goes by the card's memory, and is told of the cap as a share of that.
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     share = max(100 * megabytes // int(subprocess.check_output(query)), 1)
-    os.environ["XLA_FLAGS"] += f" --xla_gpu_memory_limit_slop_factor={share} {_LESS_TUNING}"
+    os.environ["XLA_FLAGS"] += f" --xla_gpu_memory_limit_slop_factor={share} {_WITHOUT_TUNING}"
     import tensorflow as tf
-    from tensorflow.python.eager import context
 
-    # Or tuning would wait 10 seconds for each algorithm whose workspace exceeds the cap.
-    config = context.context()._config = tf.compat.v1.ConfigProto()
-    config.gpu_options.experimental.disallow_retry_on_allocation_failure = True
     cap = tf.config.LogicalDeviceConfiguration(megabytes)
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], [cap])
 
