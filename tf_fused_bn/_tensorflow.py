@@ -40,6 +40,7 @@ TRACE_CACHE_KEY = f"{_PYTHON}.eager.polymorphic_function.function_context:make_f
 FIND_TRACE = f"{_PYTHON}.eager.polymorphic_function.tracing_compilation:trace_function"
 CALL_FUNCTION = f"{_PYTHON}.eager.polymorphic_function.polymorphic_function:Function.__call__"
 CALL_TRACE = f"{_PYTHON}.eager.polymorphic_function.concrete_function:ConcreteFunction._call_flat"
+RUN_FUNCTION = f"{_PYTHON}.eager.context:Context.call_function"
 TAPE_GRADIENT = f"{_PYTHON}.eager.imperative_grad:imperative_grad"
 TAPE_WATCH = f"{_PYTHON}.eager.tape:watch"
 FUSED_BATCH_NORM = f"{_PYTHON}.ops.gen_nn_ops:fused_batch_norm_v3"
@@ -110,18 +111,19 @@ def memory_limit(device: str) -> int:
         pywrap_tfe.TF_DeleteDeviceList(devices)
 
 
-def executor_with_thread(most_calls: int) -> Any:
-    """Eager calls return early, with results that are ready later. They run in order."""
-    return executor.new_executor(enable_async=True, in_flight_nodes_limit=most_calls)
+def executor_with_thread() -> Any:
+    return executor.new_executor(enable_async=True)
 
 
-def current_executor() -> Any:
-    return context.context().executor
-
-
-def use_executor(chosen: Any) -> None:
-    """For this thread's eager calls."""
-    context.context().executor = chosen
+def call_on(chosen: Any, function: Callable[[], _Result]) -> _Result:
+    """Its eager ops return early, with results that are ready later. executor_scope would wait."""
+    state = context.context()
+    usual = state.executor
+    try:
+        state.executor = chosen
+        return function()
+    finally:
+        state.executor = usual
 
 
 def register_vectorizer(op_type: str, stand_in: Callable[[tf.Operation, list[bool]], Any]) -> None:

@@ -1,8 +1,11 @@
 """The overlapped loop changes nothing that a user can observe. Without a GPU it is forced on."""
 
 import contextlib
+import faulthandler
 import itertools
+import linecache
 import logging
+import sys
 import threading
 import time
 import warnings
@@ -176,15 +179,16 @@ def test_a_custom_step_under_xla(seen):
 
 @pytest.fixture
 def apart(monkeypatch):
-    """For each batch that the launcher saw, whether its step was started from another thread."""
-    usual, found = launcher.Launcher.before_step, []
+    """For each step that the launcher got, whether it started from another thread."""
+    usual, found = launcher.Launcher.call, []
 
-    def noted(self, batch):
-        with mock.patch.object(_tensorflow, "use_executor", wraps=_tensorflow.use_executor) as use:
-            usual(self, batch)
-        found.append(bool(use.call_args.args[0].is_async()))  # Asking TensorFlow would wait for it.
+    def noted(self, function):
+        with mock.patch.object(_tensorflow, "call_on", wraps=_tensorflow.call_on) as call_on:
+            results = usual(self, function)
+        found.append(call_on.called)
+        return results
 
-    monkeypatch.setattr(launcher.Launcher, "before_step", noted)
+    monkeypatch.setattr(launcher.Launcher, "call", noted)
     return found
 
 
@@ -214,10 +218,14 @@ class Reshaping(keras.Model):
         return {**super().train_step((x, y)), "first": tf.reshape(x, [rows, -1])[-1, 0]}
 
 
+def failing_at(step):
+    rows = tf.data.Dataset.from_tensor_slices(np.where(np.arange(10) == step, 5, 2))
+    return rows.map(lambda count: (X[:4], Y[:4], count))
+
+
 @pytest.mark.parametrize("bad", [5, 8, 9])
 def test_an_error_in_a_step_that_started_apart(bad, apart):
-    rows = tf.data.Dataset.from_tensor_slices(np.where(np.arange(10) == bad, 5, 2))
-    data = rows.map(lambda count: (X[:4], Y[:4], count))
+    data = failing_at(bad)
 
     def run(model, recorder):
         with pytest.raises(tf.errors.InvalidArgumentError, match="multiple of 5"):
@@ -227,6 +235,20 @@ def test_an_error_in_a_step_that_started_apart(bad, apart):
 
     assert len(assert_like_stock(run, cls=Reshaping, jit_compile=True)) == bad + 6
     assert apart[bad - 2]
+
+
+def test_a_step_that_fails_as_the_data_ends():
+    """Two threads then raise at once. A deadlock keeps the GIL, so only faulthandler can end it."""
+    model = model_of(Reshaping, jit_compile=True)
+    faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
+    try:
+        for bad in [7, 8, 9] * 10:
+            linecache.clearcache()  # TensorFlow's raising then takes longer.
+            with enable(), pytest.raises(tf.errors.InvalidArgumentError, match="multiple of 5"):
+                model.fit(failing_at(bad).filter(lambda *_: True), verbose=0)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    assert int(model.optimizer.iterations) == 240
 
 
 def test_keras_own_callbacks_do_not_hold_the_steps_up(seen, tmp_path):

@@ -18,6 +18,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_fused_bn import _tensorflow
 from tf_fused_bn._keras import graph, is_keras_own, norms
 from tf_fused_bn._keras.loop import logs
 from tf_fused_bn._keras.loop.batches import Batches
@@ -40,12 +41,12 @@ class _Run:
     def __init__(self, model: Any, kind: str) -> None:
         self.model, self.kind = model, kind
         self.epochs: Any = None  # Keras' EpochIterator, during an epoch.
+        self.launcher: Launcher | None = None
         self._steps = 0
         self._threads = contextlib.ExitStack()
         self._fetcher: ThreadPoolExecutor | None = None
         self._copiers: ThreadPoolExecutor | None = None
         self._logs: logs.LateLogs | None = None
-        self._launcher: Launcher | None = None
         self._defers: bool | None = None
 
     @functools.cached_property
@@ -95,7 +96,7 @@ class _Run:
             self._threads.callback(batches.forget_cancelled)
             self._threads.callback(self._fetcher.shutdown, cancel_futures=True)
         batches.fetcher, batches.copiers = self._fetcher, self._copiers
-        batches.launcher, batches.due = self._launcher, _batches_left(self.epochs, step)
+        batches.launcher, batches.due = self.launcher, _batches_left(self.epochs, step)
         if is_first:
             batches.due = min(batches.due, self.epochs.steps_per_execution)
         elif isinstance(source, tf.data.Iterator):  # A strategy's iterator copies them itself.
@@ -103,8 +104,6 @@ class _Run:
         return batches
 
     def late_logs(self, callbacks: list[Any]) -> logs.LateLogs | None:
-        """After each step."""
-        self._stop_launching()
         if not self.is_overlapped():
             return None
         if self._defers is None:
@@ -117,15 +116,11 @@ class _Run:
                 _LOG.info("Each step waits for its logs, since %s looks at batches.", minding[0])
         if self._defers and self._logs is None:
             if self._may_launch_apart():  # It must outlast the readers.
-                self._launcher = self._threads.enter_context(Launcher())
+                self.launcher = self._threads.enter_context(Launcher())
             readers = self._threads.enter_context(ThreadPoolExecutor(_COPIERS, "tf_fused_bn_logs"))
             are_keras_own = not any(getattr(c, "async_safe", False) for c in callbacks)
-            self._logs = logs.LateLogs(readers, self._launcher, are_keras_own)
+            self._logs = logs.LateLogs(readers, self.launcher, are_keras_own)
         return self._logs
-
-    def _stop_launching(self) -> None:
-        if self._launcher:
-            self._launcher.after_step()
 
     @contextlib.contextmanager
     def epoch(self, epochs: Any) -> Iterator[None]:
@@ -135,9 +130,8 @@ class _Run:
             try:
                 yield
             finally:
-                self._stop_launching()
                 late = self._logs
-                self.epochs = self._fetcher = self._logs = self._launcher = None
+                self.epochs = self._fetcher = self._logs = self.launcher = None
                 if late:
                     late.flush()
 
@@ -196,6 +190,11 @@ def _batch_end(
         original(callbacks, batch, logs)
 
 
+def _run_function(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    run, call = _RUN.get(), functools.partial(original, *args, **kwargs)
+    return run.launcher.call(call) if run and run.launcher else call()
+
+
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
     **{f"keras:Model.{method}": functools.partial(_run, kind) for method, kind in _KINDS.items()},
     f"{_EPOCHS}.catch_stop_iteration": _epoch,
@@ -204,4 +203,5 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
         f"keras:callbacks.CallbackList.on_{kind}_batch_end": functools.partial(_batch_end, kind)
         for kind in _KINDS.values()
     },
+    _tensorflow.RUN_FUNCTION: _run_function,
 }

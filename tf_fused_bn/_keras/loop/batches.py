@@ -52,11 +52,11 @@ class Batches:
         first = self._waiting.popleft()
         self.due -= 1
         self._fill(min(_MOST_WAITING, self.due))
-        batch = tf.nest.map_structure(_awaited, first.result())
+        batch = tf.nest.map_structure(awaited, first.result())
         sizes = [v.shape[0] for v in tf.nest.flatten(batch) if _is_dense(v) and v.shape.rank]
         BATCH_SIZE.set(max([*sizes[:1], BATCH_SIZE.get() or 0]))
         if self.launcher:
-            self.launcher.before_step(batch)
+            self.launcher.expect(batch)
         return batch
 
     def forget_cancelled(self) -> None:
@@ -93,7 +93,7 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_integer)
 
 
-def _awaited(value: Any) -> Any:
+def awaited(value: Any) -> Any:
     return value.result() if isinstance(value, Future) else value
 
 

@@ -1,8 +1,12 @@
 """Starts a compiled step's GPU work from another thread, while Python prepares the next step.
 
 Where the CPU bounds a step, Python's share of it would otherwise come on top of the launches.
+
+Only `wait` may raise a step's error. An op that raises it, such as the next step or a read of the
+logs, deadlocks TensorFlow if another thread raises meanwhile, as at the end of the data.
 """
 
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -14,31 +18,37 @@ MOST_STEPS = 2  # One that is being started, and the next.
 
 
 class Launcher:
-    """A step's error comes when its logs are read, or at the exit, and no later step runs."""
+    """After a step's error, no later step runs.
+
+    Attributes:
+        calls: How many tf.functions it has been given.
+    """
 
     def __init__(self) -> None:
-        self._executor = _tensorflow.executor_with_thread(MOST_STEPS)
-        self._usual = _tensorflow.current_executor()
+        self.calls = 0
+        self._executor = _tensorflow.executor_with_thread()
         self._specs: list[Any] = []
+        self._is_known = False
 
-    def before_step(self, batch: Any) -> None:
-        """A new kind of batch may be traced and compiled, and then fails just as with stock."""
+    def expect(self, batch: Any) -> None:
+        """A new kind of batch may be compiled, and should then fail just as with stock."""
         last, self._specs = self._specs, list(map(_spec, tf.nest.flatten(batch)))
-        is_known = self._specs == last
-        if not is_known:
-            self._executor.wait()
-        _tensorflow.use_executor(self._executor if is_known else self._usual)
+        self._is_known = self._specs == last
 
-    def after_step(self) -> None:
-        _tensorflow.use_executor(self._usual)
+    def call(self, function: Callable[[], Any]) -> Any:
+        """It returns early if this is the step for a known kind of batch."""
+        is_known, self._is_known = self._is_known, False
+        self._executor.wait()
+        self.calls += 1
+        return _tensorflow.call_on(self._executor, function) if is_known else function()
 
-    def has_succeeded(self) -> bool:
-        """Any thread may ask. It waits until every step so far has been started."""
+    def wait_for(self, calls: int) -> None:
+        """Any thread may wait until that many have run, and gets the error of the last one."""
         try:
             self._executor.wait()
         except tf.errors.OpError:
-            return False
-        return True
+            if calls == self.calls:
+                raise
 
     def __enter__(self) -> "Launcher":
         return self

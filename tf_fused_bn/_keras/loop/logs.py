@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused_bn._keras.loop.batches import copied
+from tf_fused_bn._keras.loop.batches import awaited, copied
 from tf_fused_bn._keras.loop.launcher import Launcher
 
 _MOST_UNREAD = 3  # Steps.
@@ -42,8 +42,9 @@ class LateLogs:
         self._unread = collections.deque()
 
     def add(self, hand_over: Callable[[Any], None], logs: Any) -> None:
+        read = functools.partial(self._read_after, self._launcher.calls if self._launcher else 0)
         values = [
-            self._readers.submit(self._read_early, value) if isinstance(value, tf.Tensor) else value
+            self._readers.submit(read, value) if isinstance(value, tf.Tensor) else value
             for value in tf.nest.flatten(logs)
         ]
         self._unread.append((hand_over, logs, values))
@@ -54,12 +55,10 @@ class LateLogs:
         while self._unread:
             self._hand_over_first()
 
-    def _read_early(self, value: tf.Tensor) -> Callable[[], tf.Tensor]:
-        """A step's error is left to the caller, since TensorFlow can deadlock if two threads raise it."""
-        if self._launcher and not self._launcher.has_succeeded():
-            return functools.partial(_read, value)
-        read = _read(value)
-        return lambda: read
+    def _read_after(self, calls: int, value: tf.Tensor) -> tf.Tensor:
+        if self._launcher:
+            self._launcher.wait_for(calls)
+        return _read(value)
 
     def _is_first_read(self) -> bool:
         return all(value.done() for value in self._unread[0][2] if isinstance(value, Future))
@@ -67,7 +66,7 @@ class LateLogs:
     def _hand_over_first(self) -> None:
         hand_over, logs, values = self._unread.popleft()
         try:
-            read = [value.result()() if isinstance(value, Future) else value for value in values]
+            read = list(map(awaited, values))
             # Some versions' progress bar takes its means in TensorFlow, and would wait for the GPU.
             with tf.device("CPU") if self._are_keras_own else contextlib.nullcontext():
                 hand_over(tf.nest.pack_sequence_as(logs, read))
