@@ -15,6 +15,7 @@ from tools import bazel, locate
 _FOLDERS = ("tf_fused_bn", "tests", "tools", "benchbn", "benchmarks", "examples")
 _TESTS = [
     *("tests/keras/test_export.py", "tests/keras/test_fuse.py"),
+    "tests/keras/test_loop.py::test_an_error_in_a_step_that_started_apart",
     *(f"tests/trace/test_{name}.py" for name in ("enable", "patterns_under_xla", "recompute")),
     *(f"tests/trace/test_{name}.py" for name in ("exports_are_stock", "other_versions", "budget")),
     "--deselect=tests/trace/test_enable.py::test_a_keras_that_is_imported_later",  # Needs tf_keras.

@@ -42,6 +42,10 @@ OLDEST_LAYERS = [
     "keras/like_stock keras/fuse keras/export trace/group_norm.py::test_an_input_of_another_dtype",
     LAYERS[0],
     LAYERS[2],
+    # Without XLA its own `fit` counts a step whose batch never came, which ours does not.
+    "keras/loop.py::test_compiled_steps_start_from_another_thread "
+    "keras/loop.py::test_an_error_in_a_step_that_started_apart "
+    "keras/loop.py::test_evaluate_and_predict",
 ]
 
 
