@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from absl import app, flags
 
-from benchmarks import rows, turns
+from benchmarks import caps, rows, turns
 from benchmarks.rounds import Result
 from benchmarks.rows import Row
 
@@ -37,6 +37,8 @@ def _prepare(
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if row.megabytes:
+        caps.limit_memory(row.megabytes)
     import tensorflow as tf
 
     from benchmarks import training

@@ -9,8 +9,6 @@ import dataclasses
 import functools
 import math
 import multiprocessing
-import os
-import subprocess
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -18,7 +16,7 @@ from typing import Any
 
 from absl import app, flags
 
-from benchmarks import rounds, rows, turns
+from benchmarks import caps, rounds, rows, turns
 
 _CAPS = flags.DEFINE_list("megabytes", "2048,4096,8192", "What TensorFlow may take of the GPU.")
 _JOBS = flags.DEFINE_integer("jobs", 1, "Processes at once. The GPU must hold all their caps.", 1)
@@ -32,12 +30,6 @@ _NETWORKS = {
     "unet": {"stock": 117, "enable": 95},
 }
 _VARIANTS = ("stock", "enable")
-# Tuning takes minutes for each try, and loses memory by chance. The first flag makes XLA take cuDNN's
-# first choice, and the second keeps the usual gradient of a max pool, which the first would replace.
-_WITHOUT_TUNING = (
-    "--xla_gpu_exclude_nondeterministic_ops=true "
-    "--xla_disable_hlo_passes=scatter_expander,scatter_determinism_expander"
-)
 _FIRST_STEP, _PRECISION = 1.09, 1.05
 
 
@@ -64,20 +56,8 @@ def largest(trains: Callable[[int], bool], guess: int) -> int:
     return low
 
 
-def _limit_memory(megabytes: int) -> None:
-    os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_FORCE_GPU_ALLOW_GROWTH": "false"}
-    # XLA goes by the card's memory, and is told of the cap as a share of that.
-    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    share = max(100 * megabytes // int(subprocess.check_output(query)), 1)
-    os.environ["XLA_FLAGS"] += f" --xla_gpu_memory_limit_slop_factor={share} {_WITHOUT_TUNING}"
-    import tensorflow as tf
-
-    cap = tf.config.LogicalDeviceConfiguration(megabytes)
-    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], [cap])
-
-
 def _training(case: Case, variant: str, batch: int) -> Any:
-    _limit_memory(case.megabytes)
+    caps.limit_memory(case.megabytes)
     import tensorflow as tf
 
     from benchmarks import training

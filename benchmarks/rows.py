@@ -19,8 +19,7 @@ class Row:
     # These two give an older GPU's graph and code path, on whatever GPU there is.
     channels_first: bool = False
     two_pass: bool = False
-    # Tells XLA that it has only 2% of the GPU's memory, so that it recomputes what it can.
-    is_short_of_memory: bool = False
+    megabytes: int | None = None  # A cap on the GPU's memory.
     # Imitates a slow host: while it is timed, each core has two other processes that never rest.
     is_host_busy: bool = False
     extra_variants: tuple[str, ...] = ()
@@ -28,7 +27,7 @@ class Row:
     def __str__(self) -> str:
         mode = "xla" if self.compiles else "graph"
         flags = {"nchw": self.channels_first, "two_pass": self.two_pass}
-        flags |= {"short": self.is_short_of_memory, "busy": self.is_host_busy}
+        flags |= {"capped": bool(self.megabytes), "busy": self.is_host_busy}
         words = self.network, self.work, mode, self.keras, self.policy, f"b{self.batch}"
         return ",".join([*words, *(word for word, is_set in flags.items() if is_set)])
 
@@ -41,11 +40,7 @@ class Row:
 
     @property
     def xla_flags(self) -> str:
-        flags = {
-            "--xla_gpu_force_conv_nchw=true": self.channels_first,
-            "--xla_gpu_memory_limit_slop_factor=2": self.is_short_of_memory,
-        }
-        return " ".join(flag for flag, is_set in flags.items() if is_set)
+        return "--xla_gpu_force_conv_nchw=true" if self.channels_first else ""
 
 
 _WORKS = ("training", "frozen", "inference")
@@ -59,7 +54,7 @@ GPU = [
     Row("EfficientNetB0", extra_variants=_LEAN),
     Row("ResNet50", extra_variants=_LEAN),
     Row("MobileNetV2", extra_variants=_LEAN),
-    Row("MobileNetV2", is_short_of_memory=True, extra_variants=_LEAN),
+    Row("MobileNetV2", megabytes=3300, extra_variants=_LEAN),
     dataclasses.replace(_UNET, extra_variants=_LEAN),
     Row("activation_first", batch=256, side=64),
     Row("unet3d", batch=2, side=96),
