@@ -11,7 +11,7 @@ from tf_fused_bn._report import report
 from tf_fused_bn._rewrite import fuse, unfuse
 from tf_fused_bn._trace import disable, enable
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 __all__ = [
     "FusedBatchNormalization",

@@ -16,8 +16,7 @@ from tests.support import ROOT, assert_close, live_ops
 from tf_fused_bn._keras import IS_LEGACY
 
 STORED = ROOT / "tests/stored"
-each_release = pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
-PICKLES = {"0.1": STORED / "0.1-pickles", "0.2": STORED / "0.2", "0.3": STORED / "0.3"}
+each_release = pytest.mark.parametrize("release", ["0.1", "0.2", "0.3", "0.4"])
 
 
 @pytest.fixture
@@ -45,9 +44,10 @@ def test_keras_file_and_checkpoint(release, results):
 
 @each_release
 def test_pickles(release, results):
-    model = pickle.loads((PICKLES[release] / "model.pickle").read_bytes())
+    folder = STORED / ("0.1-pickles" if release == "0.1" else release)
+    model = pickle.loads((folder / "model.pickle").read_bytes())
     assert_close(model(results["x"]), results["y"], 1e-5)
-    names = pickle.loads((PICKLES[release] / "names.pickle").read_bytes())
+    names = pickle.loads((folder / "names.pickle").read_bytes())
     assert names and names == {name: getattr(tf_fused_bn, name) for name in names}
 
 
@@ -61,9 +61,9 @@ def test_ops_only_gain_attributes_with_defaults(release):
         assert all(a in old.attr or a.HasField("default_value") for a in new.attr)
 
 
-@pytest.mark.parametrize("release", ["0.3"])
+@pytest.mark.parametrize("release", ["0.3", "0.4"])
 def test_a_training_step_that_recomputes(release, results):
-    """It was traced under enable(recompute=True), with our layers and one stock norm."""
+    """It was traced under enable(recompute=True), with our layers beside stock norms."""
     loaded = tf.saved_model.load(str(STORED / release / "training_step"))
     ours = [op for op in live_ops(loaded.step.graph) if op.type.startswith("FusedBatchNormEx")]
     assert "FusedBatchNormExReplay" in {op.type for op in ours}
