@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from tf_fused_bn._trace import switch
 keras = tf.keras
 Step = Callable[[], tf.Tensor]
 _WARM_UPS = 10  # Autoclustering compiles only what has run a few times.
+_PEAKS = 5
 _LOSS_TOLERANCE = 0.03  # After three steps from one seed.
 
 
@@ -151,7 +153,9 @@ class Training:
             return seconds(self.step, count)
 
     def peak_bytes(self, variant: str) -> int:
-        return memory.peak_bytes(functools.partial(self.steps, variant, 1))
+        """Without XLA, it varies with the order in which the ops happen to run."""
+        step = functools.partial(self.steps, variant, 1)
+        return statistics.median_low(memory.peak_bytes(step) for _ in range(_PEAKS))
 
     def fit(self, variant: str, count: int) -> float:
         """With the progress bar, and the callbacks that most users have."""
