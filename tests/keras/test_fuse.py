@@ -179,6 +179,30 @@ def test_a_subclass_that_shares_a_traced_function():
     assert traced_fusions(fast, X) == ["norm", "norm", "relu"] and not traced_fusions(model, X)
 
 
+class OwnSubclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.norm = FusedBatchNormalization(activation="relu")
+
+    def call(self, x):
+        return self.norm([x, x])
+
+
+def own_functional():
+    x = keras.Input((4,))
+    return keras.Model(x, FusedBatchNormalization(activation="relu")([L.Dense(4)(x), x]))
+
+
+@pytest.mark.parametrize("build", [own_functional, OwnSubclassed])
+@pytest.mark.parametrize("rewrite", [fuse, unfuse])
+def test_a_copy_exports_before_it_is_called(rewrite, build, tmp_path):
+    wanted = (model := build())(X)
+    copy = rewrite(model)
+    (copy.save if IS_LEGACY else copy.export)(str(tmp_path))
+    (found,) = tf.saved_model.load(tmp_path).signatures["serving_default"](tf.constant(X)).values()
+    assert_close(found, wanted, 1e-5)
+
+
 class Gan(keras.Model):
     def __init__(self):
         super().__init__()

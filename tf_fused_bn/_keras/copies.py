@@ -13,7 +13,7 @@ from tf_fused_bn._keras import IS_LEGACY, Layer
 _ORIGINAL = "_original"
 # Keras 3 wraps these methods for each instance.
 _WRAPPED = ("build", "quantize")
-_TRACED = ("_saved_model_inputs_spec", "_saved_model_arg_spec")
+_INPUT_SPECS = ("_saved_model_inputs_spec", "_saved_model_arg_spec")
 _COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function", "train_tf_function")
 _CHECKPOINT_STATE = (
     "_self_unconditional_checkpoint_dependencies",
@@ -64,7 +64,7 @@ def shell(layer: Layer, cls: type | None = None) -> Any:
     state = vars(new)
     state.update(vars(layer))
     state.update({name: _rebound(state[name], layer, new) for name in _WRAPPED if name in state})
-    state.update({name: None for name in (*_TRACED, *_COMPILED_FUNCTIONS) if name in state})
+    state.update({name: None for name in _COMPILED_FUNCTIONS if name in state})
     state.pop(_ORIGINAL, None)
     state["_trainable"] = layer.trainable
     suffix = "_value" if IS_LEGACY else ""
@@ -130,6 +130,7 @@ def _give_own_tracker(new: Layer, original: Layer) -> None:
 def set_build_shape(layer: Layer, pick: Callable[[Any], Any]) -> None:
     """Changes the input shape that a saved layer is built with when it is loaded."""
     state = vars(layer)
+    state.update({name: None for name in _INPUT_SPECS if name in state})  # Its next call sets them.
     if state.get("_build_input_shape") is not None:
         state["_build_input_shape"] = pick(state["_build_input_shape"])
     if state.get("_build_shapes_dict"):
