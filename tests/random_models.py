@@ -169,10 +169,10 @@ class Builder:
         return keras.Model(inputs, x)
 
 
-def build(seed, blocks=None, **settings):
+def build(seed, blocks=None, computes_in=None, **settings):
     """A model, a batch for it, and the tolerance of its dtype. Equal seeds give equal copies."""
     builder = Builder(seed, **settings)
-    keras.mixed_precision.set_global_policy(builder.policy)
+    keras.mixed_precision.set_global_policy(computes_in or builder.policy)
     try:
         model = builder.network(blocks or builder.pick(2, 3, 4))
     finally:
@@ -200,11 +200,20 @@ def step(model, batch):
     return {"y": y, "gradients": gradients, "inferred": model(batch, training=False)}
 
 
+def without_noise(gradients, precise):
+    """In 16 bits, a gradient whose terms cancel is only noise, so it gives way to the precise one."""
+    pairs = zip(gradients, precise, strict=True)
+    return [b if np.linalg.norm(b) < 0.1 * np.linalg.norm(a) else a for a, b in pairs]
+
+
 def assert_matches_stock(seed, speed_up, **settings):
     """`speed_up(model, batch)` returns the model that it ran, and the results of `step`."""
     stock, batch, tolerance = build(seed, **settings)
     model, found = speed_up(build(seed, **settings)[0], batch)
     wanted = step(stock, batch)
+    if stock.compute_dtype in ("float16", "bfloat16"):
+        precise = step(build(seed, computes_in="float32", **settings)[0], batch)
+        wanted["gradients"] = without_noise(wanted["gradients"], precise["gradients"])
     for name in ("y", "inferred"):
         assert_close(found[name], wanted[name], tolerance, name=name)
     assert_each_close(found["gradients"], wanted["gradients"], tolerance)

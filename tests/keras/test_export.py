@@ -50,6 +50,7 @@ def test_saved_model_runs_and_fine_tunes_in_a_new_process(is_enabled, tmp_path):
     run_python(
         """
         import sys, numpy as np, tensorflow as tf, tf_fused_bn
+        tf.config.experimental.enable_tensor_float_32_execution(False)
         io = np.load(sys.argv[1] + "/io.npz")
         served, tunable = (tf.saved_model.load(f"{sys.argv[1]}/{name}") for name in ("served", "tunable"))
         np.testing.assert_allclose(served.serve(io["x"]), io["y"], atol=1e-5)
@@ -77,6 +78,7 @@ def test_an_export_needs_tensorflow_alone_and_runs_in_litert(way, tmp_path):
     run_python(
         """
         import os, sys, numpy as np, tensorflow as tf
+        tf.config.experimental.enable_tensor_float_32_execution(False)
         os.chdir(sys.argv[1])
         loaded = tf.saved_model.load("plain")
         np.save("served.npy", loaded.serve(np.load("x.npy")))
@@ -96,7 +98,7 @@ def test_an_export_needs_tensorflow_alone_and_runs_in_litert(way, tmp_path):
         tmp_path,
     )
     for name in ("served", "lite"):
-        assert_close(np.load(tmp_path / f"{name}.npy"), model(x), 1e-5)
+        assert_close(np.load(tmp_path / f"{name}.npy"), model(x), 1e-5, name=name)
 
 
 @pytest.mark.parametrize("way", ["enable", "fuse", "layer"])

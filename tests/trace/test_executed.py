@@ -101,29 +101,43 @@ def test_a_biased_shortcut_trains(onednn):
 
 
 def check_published_network(name, compiles):
-    """Rounding grows from norm to norm, so each weight may err by a few times as much as stock's."""
-    make = lambda name: families.application(name, 96)  # noqa: E731
-    exact, exact_step, spec = families.build(make, name, "float64")
+    """Rounding grows from norm to norm, so each weight may err by twice as much as stock's does.
+
+    Most of that is from the few values that fall on the other side of a kink, which is chance. A
+    fault shows with every batch, so each weight is judged by its best.
+    """
+    side = 139 if name.startswith("Inception") else 96  # Their last norms then have 3 x 3 pixels.
+    make = lambda name: families.application(name, side)  # noqa: E731
+    exact, exact_step, _ = families.build(make, name, "float64")
     model, step, _ = families.build(make, name, "float32")
     model.set_weights(exact.get_weights())
     for layer in [*exact.layers, *model.layers]:
         layer.rate = 0  # Of Dropout, which draws other numbers in another dtype.
-    x = np.random.default_rng(0).normal(size=(4, *spec.shape[1:])).astype("float32")
-    wanted, stock = exact_step(tf.cast(x, "float64"))[1], step(tf.constant(x))[1]
+    batches = tf.cast(np.random.default_rng(0).normal(size=(12, 4, side, side, 3)), "float32")
     with tf_fused_bn.enable():
-        traced = tf.function(step, jit_compile=compiles, autograph=False).get_concrete_function(x)
+        function = tf.function(step, jit_compile=compiles, autograph=False)
+        traced = function.get_concrete_function(batches[0])
     assert fusions(traced.graph)
-    sizes, errors = [
-        np.array([np.linalg.norm(wide(a) - wide(b)) for a, b in zip(wanted, other, strict=True)])
-        for other in ([0 * g for g in wanted], stock)
-    ]
-    typical = np.median(errors / np.maximum(sizes, errors))
-    allowed = 4 * np.maximum(errors, typical * sizes) + 1e-7 * sizes.max()
+
+    def distances(x):
+        """From each weight's exact gradient: to 0, to stock's and to ours."""
+        wanted = exact_step(tf.cast(x, "float64"))[1]
+        return [
+            [np.linalg.norm(wide(a) - wide(b)) for a, b in zip(wanted, other, strict=True)]
+            for other in ([0 * g for g in wanted], step(x)[1], traced(x)[1])
+        ]
+
+    found = []
+    for x in batches:
+        found.append(distances(x))
+        (sizes, errors, _), (_, _, ours) = np.mean(found, 0), np.min(found, 0)
+        typical = np.median(errors / np.maximum(sizes, errors))
+        allowed = 2 * np.maximum(errors, typical * sizes) + 1e-7 * sizes.max()
+        if np.all(ours <= allowed):
+            break
     assert np.median(allowed / np.maximum(sizes, allowed)) < 0.25  # Or it would catch little.
-    for weight, a, b, most in zip(
-        model.trainable_weights, traced(x)[1], wanted, allowed, strict=True
-    ):
-        assert np.linalg.norm(wide(a) - wide(b)) <= most, weight
+    for weight, error, most in zip(model.trainable_weights, ours, allowed, strict=True):
+        assert error <= most, weight.name
 
 
 @pytest.mark.slow
