@@ -22,7 +22,7 @@ def _figures(section: str, name: str) -> dict[str, float]:
 def main() -> None:
     figure = Figure(figsize=(12, 4), layout="constrained")
     figure.suptitle(
-        "Keras 3 on an H200, under XLA and in mixed float16 unless named "
+        "Keras 3 on an H100, under XLA and in mixed float16 unless named "
         "(* and two-pass imitate older GPUs)"
     )
     for axes, (section, column, title, unit) in zip(
