@@ -33,7 +33,8 @@ def _prepare(
     os.environ["TF_USE_LEGACY_KERAS"] = str(int(row.keras == "tf_keras"))
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     os.environ["FUSED_BN_TWO_PASS"] = str(int(row.two_pass))
-    os.environ["XLA_FLAGS"] += f" {row.xla_flags}"
+    if row.channels_first:
+        os.environ["XLA_FLAGS"] += " --xla_gpu_force_conv_nchw=true"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -17,6 +17,7 @@ from typing import Any
 from absl import app, flags
 
 from benchmarks import caps, rounds, rows, turns
+from benchmarks.rows import Row
 
 _CAPS = flags.DEFINE_list("megabytes", "2048,4096,8192", "What TensorFlow may take of the GPU.")
 _JOBS = flags.DEFINE_integer("jobs", 1, "Processes at once. The GPU must hold all their caps.", 1)
@@ -33,13 +34,8 @@ _VARIANTS = ("stock", "enable")
 _FIRST_STEP, _PRECISION = 1.09, 1.05
 
 
-@dataclasses.dataclass(frozen=True)
-class Case:
-    row: rows.Row
-    megabytes: int
-
-    def __str__(self) -> str:
-        return f"{self.row.network} in {self.megabytes} MB"
+def _name(row: Row) -> str:
+    return f"{row.network} in {row.megabytes} MB"
 
 
 def largest(trains: Callable[[int], bool], guess: int) -> int:
@@ -56,41 +52,41 @@ def largest(trains: Callable[[int], bool], guess: int) -> int:
     return low
 
 
-def _training(case: Case, variant: str, batch: int) -> Any:
-    caps.limit_memory(case.megabytes)
+def _training(row: Row, variant: str, batch: int) -> Any:
+    caps.limit_memory(row.megabytes)
     import tensorflow as tf
 
     from benchmarks import training
 
     try:
-        return training.Training(dataclasses.replace(case.row, batch=batch), variant)
+        return training.Training(dataclasses.replace(row, batch=batch), variant)
     except tf.errors.ResourceExhaustedError:
         return None
 
 
-def _outcome(case: Case, variant: str, batch: int) -> str:
-    if one := _training(case, variant, batch):
+def _outcome(row: Row, variant: str, batch: int) -> str:
+    if one := _training(row, variant, batch):
         return f"trains, with a peak of {one.peak_bytes(variant) / 1e6:.0f} MB"
     return "runs out"
 
 
-def _trains(case: Case, variant: str, batch: int) -> bool:
+def _trains(row: Row, variant: str, batch: int) -> bool:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            outcome = pool.submit(_outcome, case, variant, batch).result()
+            outcome = pool.submit(_outcome, row, variant, batch).result()
         except BrokenProcessPool:
             outcome = "aborts"
-    print(f"  {case}, {variant}, batch {batch}: {outcome}", flush=True)
+    print(f"  {_name(row)}, {variant}, batch {batch}: {outcome}", flush=True)
     return outcome.startswith("trains")
 
 
-def _search(case: Case, variant: str) -> int:
-    guess = case.megabytes // _NETWORKS[case.row.network][variant]
-    return largest(functools.partial(_trains, case, variant), guess)
+def _search(row: Row, variant: str) -> int:
+    guess = row.megabytes // _NETWORKS[row.network][variant]
+    return largest(functools.partial(_trains, row, variant), guess)
 
 
-def _prepare(case: Case, variant: str, batch: int) -> Callable[[], rounds.Time]:
-    timer = functools.partial(_training(case, variant, batch).steps, variant)
+def _prepare(row: Row, variant: str, batch: int) -> Callable[[], rounds.Time]:
+    timer = functools.partial(_training(row, variant, batch).steps, variant)
     return lambda: rounds.measure({variant: timer}, seconds=0.3)[variant]
 
 
@@ -98,7 +94,11 @@ def main(argv: Sequence[str]) -> None:
     if not _NETWORKS.keys() >= set(argv[1:]):
         raise app.UsageError(f"Got {argv[1:]}: name any of {', '.join(_NETWORKS)}.")
     known = {row.network: row for row in reversed(rows.GPU)}
-    cases = [Case(known[name], int(cap)) for name in argv[1:] or _NETWORKS for cap in _CAPS.value]
+    cases = [
+        dataclasses.replace(known[name], megabytes=int(cap))
+        for name in argv[1:] or _NETWORKS
+        for cap in _CAPS.value
+    ]
     pairs = [(case, variant) for case in cases for variant in _VARIANTS]
     with turns.shared_tuning():
         with ThreadPoolExecutor(_JOBS.value) as pool:
@@ -108,7 +108,7 @@ def main(argv: Sequence[str]) -> None:
     for case in cases:
         stock, ours = (batches[case, variant] for variant in _VARIANTS)
         steps = ", ".join(f"{variant} {times[case, variant] or 'failed'}" for variant in _VARIANTS)
-        print(f"{case}: stock's largest is {stock}, and ours {ours}. At {stock}: {steps}")
+        print(f"{_name(case)}: stock's largest is {stock}, and ours {ours}. At {stock}: {steps}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ class Row:
     # These two give an older GPU's graph and code path, on whatever GPU there is.
     channels_first: bool = False
     two_pass: bool = False
-    megabytes: int | None = None  # A cap on the GPU's memory.
+    megabytes: int = 0  # A cap on the GPU's memory, if any.
     # Imitates a slow host: while it is timed, each core has two other processes that never rest.
     is_host_busy: bool = False
     extra_variants: tuple[str, ...] = ()
@@ -37,10 +37,6 @@ class Row:
         clusters = not self.compiles and self not in CPU
         peers = ["stock", *["stock+loop"] * has_loop, *["autoclustered"] * clusters]
         return [*peers, "enable", *self.extra_variants]
-
-    @property
-    def xla_flags(self) -> str:
-        return "--xla_gpu_force_conv_nchw=true" if self.channels_first else ""
 
 
 _WORKS = ("training", "frozen", "inference")
